@@ -1,0 +1,1 @@
+"""What equals what. Internal to onnx-rewrite: nothing here is public."""

@@ -1,0 +1,1 @@
+"""Lowerings: operators that know that DLA wants (N, C, H, W)."""

@@ -1,0 +1,1 @@
+"""Recognise, plan, emit, fold: the only code that changes the prepared graph."""

@@ -1,0 +1,40 @@
+"""Applies one decomposition to one node."""
+
+from dataclasses import dataclass
+
+from operators.base import ABSENT, Builder, Decomposition, Node, Operator, Origin, Tensor, require
+
+_DEEPEST = 24
+
+
+@dataclass
+class Expansion:
+    nodes: list[Node]
+    results: dict[Tensor, Tensor]  # an output of the node -> what now holds its values; may be an input or a constant
+
+
+def origin_of(node: Node, operator: Operator) -> Origin:
+    """The origin of the nodes that `operator` makes of `node`. Declines where operators would hand it round for ever."""
+    before = node.origin or Origin(node.label, node.op)
+    require(len(before.operators) < _DEEPEST, f"{operator.name} leads back to itself")
+    return Origin(before.node, before.op, (*before.operators, operator.name))
+
+
+def expand(node: Node, operator: Decomposition, needed: set[Tensor] | None = None) -> Expansion:
+    """The replacement, built off the graph. Outputs outside `needed` may go without a result."""
+    origin = origin_of(node, operator)
+    with Builder(origin.node) as builder:
+        built = operator.reconstruct(node, builder)
+    values = [built] if isinstance(built, Tensor) else list(built)
+    results = {}
+    for index, output in enumerate(node.outputs):
+        value = values[index] if index < len(values) else None
+        if output is ABSENT:
+            continue
+        if value is None:
+            require(needed is not None and output not in needed, f"its output {index} has no other form")
+        else:
+            results[output] = value
+    for new in builder.nodes:
+        new.origin = origin
+    return Expansion(builder.nodes, results)

@@ -1,0 +1,34 @@
+"""Which rewrites the user allows, and what came of them."""
+
+from dataclasses import dataclass, field
+
+from operators.base import Graph, Node, Operator, require
+
+
+@dataclass(frozen=True)
+class Policy:
+    exact: bool = False
+    all_dla: bool = False
+    only: frozenset[str] = frozenset()  # ONNX operator types or names of operator classes
+    skip: frozenset[str] = frozenset()  # the same, or labels of nodes
+
+    def admit(self, operator: Operator) -> None:
+        """Decline an operator that the options rule out, at any depth of a rewrite."""
+        require(not (self.exact and operator.approximation), "its DLA form is approximate, and --exact is set")
+        require(self.all_dla or not operator.costly, "its DLA form costs far more work: --all-dla allows it")
+
+    def select(self, node: Node, operator: Operator) -> None:
+        """Decline a node of the graph that --only or --skip leave out."""
+        names = {operator.name}
+        for part in (node, *node.members):
+            names |= {part.op, part.label} if part.origin is None else {part.origin.op, part.origin.node}
+        require(names.isdisjoint(self.skip), "left out by --skip")
+        require(not self.only or not names.isdisjoint(self.only), "left out by --only")
+
+
+@dataclass
+class Outcome:
+    """A pass's result. New nodes carry their `origin`; `declined` says why each refused node is still there."""
+
+    graph: Graph
+    declined: dict[Node, str] = field(default_factory=dict)

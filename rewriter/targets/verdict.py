@@ -1,0 +1,22 @@
+"""A target's answer to its one question: is this node taken, and if not, why?"""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+# How sure a DLA placement is. A: seen in real builds. B: documented. C: depends on the version or the neighbours.
+Tier: TypeAlias = Literal["A", "B", "C"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Literal["taken", "refused", "unknown"]
+    reason: str = ""  # with the limit and the value found: "window 13 is above 8"
+    remedy: str = ""
+    tier: Tier = "A"
+
+    @property
+    def taken(self) -> bool:
+        return self.status == "taken"
+
+
+TAKEN = Verdict("taken")
