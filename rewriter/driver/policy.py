@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from operators.base import Graph, Node, Operator, require
+from operators.base import Graph, Node, Operator, Tensor, require
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Policy:
 
 @dataclass
 class Outcome:
-    """A pass's result. New nodes carry their `origin`; `declined` says why each refused node is still there."""
+    """A pass's result. New nodes carry their `origin`."""
 
     graph: Graph
-    declined: dict[Node, str] = field(default_factory=dict)
+    declined: dict[Tensor, str] = field(default_factory=dict)  # a node's `writes[0]` -> why it was not rewritten
