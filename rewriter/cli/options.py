@@ -1,0 +1,65 @@
+"""Options that several commands share. Each is named as the keyword argument that it becomes."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path, readable=False)  # the loaders know best what is wrong with a file
+
+
+def _parse_shapes(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> object:
+    from rewriter.model.shapes import parse_input_shapes
+
+    return parse_input_shapes(texts)
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+target_options = together(
+    click.option(
+        "--target",
+        type=click.Choice(["dla-orin", "dla-xavier", "tensorrt"]),
+        default="dla-orin",
+        help="What must take the model. Default: dla-orin.",
+    ),
+    click.option("--trt-version", metavar="X.Y", help="The board's TensorRT. Default: 10.3, or 8.5 for Xavier."),
+    click.option("--jetpack", metavar="X.Y", help="The board's JetPack, in place of --trt-version."),
+)
+input_shape = click.option(
+    "--input-shape",
+    "input_shapes",
+    metavar="NAME:1x3x224x224",
+    multiple=True,
+    callback=_parse_shapes,
+    help="The shape of an input with open dimensions. Repeatable.",
+)
+load_inputs = click.option(
+    "--load-inputs", type=PATH, metavar="FILE", help="Real inputs: .npz, .npy, a folder of them, or Polygraphy's JSON."
+)
+backend = click.option(
+    "--backend",
+    "backends",
+    type=click.Choice(["ort-cpu", "ort-cuda", "reference", "fp16", "tensorrt", "dla"]),
+    metavar="NAME",
+    multiple=True,
+    help="Where to compare: ort-cpu (default), ort-cuda, reference, fp16, tensorrt or dla. Repeatable.",
+)
+report = click.option(
+    "--report",
+    "reports",
+    type=PATH,
+    metavar="FILE",
+    multiple=True,
+    help="Write a report: .json, .html or .xml (JUnit). Repeatable.",
+)
