@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from rewriter.verify.build import Build
-    from rewriter.verify.verification import Verification
+    from rewriter.verify.results import Build, Comparison
+
+Device = Literal["dla", "gpu", "edge", "constant"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +19,7 @@ class Layer:
 
     name: str
     op: str
-    device: Literal["dla", "gpu", "edge", "constant"]
+    device: Device
     verdict: Literal["taken", "refused", "unknown"]
     reason: str = ""  # why the target does not take it
     remedy: str = ""
@@ -49,8 +50,8 @@ class Rewrite:
 
     node: str
     op: str
-    operator: str | None  # None: it was merged into a neighbour, or needs no layer any more
-    layers: int
+    operators: tuple[str, ...]  # the one that rewrote it, then those that legalised the parts
+    layers: int  # 0: it was merged into a neighbour, or needs no layer any more
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +83,7 @@ class Report:
 
     kind: Literal["rewrite", "check"]
     passed: bool
-    failures: tuple[str, ...]
+    failures: dict[str, str]  # by check: "placement", "verification" or "build"
     source: str | None  # None for a ModelProto
     output: str | None  # None unless a model is written
     target: str
@@ -94,7 +95,7 @@ class Report:
     approximations: tuple[Approximation, ...]
     left: tuple[Leftover, ...]
     notices: tuple[str, ...]
-    verification: Verification | None = None
+    verification: Comparison | None = None
     build: Build | None = None
     trtexec: str | None = None
     model: ModelProto | None = field(default=None, repr=False, compare=False)  # only from a `rewrite` that passed

@@ -63,3 +63,9 @@ report = click.option(
     multiple=True,
     help="Write a report: .json, .html or .xml (JUnit). Repeatable.",
 )
+policy_options = together(
+    click.option("--exact", is_flag=True, help="Use no approximations, not even those finer than FP16 resolves."),
+    click.option("--all-dla", is_flag=True, help="Also rewrite what costs much more work on DLA, such as attention."),
+    click.option("--only", metavar="OP", multiple=True, help="Rewrite only this operator. Repeatable."),
+    click.option("--skip", metavar="OP_OR_NODE", multiple=True, help="Leave this operator or node alone. Repeatable."),
+)

@@ -1,0 +1,83 @@
+"""Finds the command, and turns every way of failing into a line and an exit code."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from rewriter.cli import check, ops, rewrite, selftest
+from rewriter.errors import InputError
+
+_USAGE = """Rewrite an ONNX model so that NVIDIA's DLA or a given TensorRT takes all of it, and show that it computes
+the same.
+
+Exit 0: done. 1: a check failed. 2: wrong usage, bad input or a missing backend. Unless the exit is 0, no model is
+written.
+"""
+
+
+class _Commands(click.Group):
+    """A group whose default command, the rewrite, needs no name."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        is_own = not args or args[0] in (*self.commands, *ctx.help_option_names, "--version")
+        return super().parse_args(ctx, args if is_own else ["rewrite", *args])
+
+    def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write_usage(ctx.command_path, "IN.onnx OUT.onnx [OPTIONS]")
+        formatter.write_usage(ctx.command_path, "COMMAND [ARGS]...", prefix=" " * len("Usage: "))
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self.format_commands(ctx, formatter)
+        parameters = (*rewrite.command.params, *self.get_params(ctx))
+        records = (option.get_help_record(ctx) for option in parameters if isinstance(option, click.Option))
+        with formatter.section("Options"):
+            formatter.write_dl([record for record in records if record])
+
+
+@click.group(
+    cls=_Commands, help=_USAGE, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120}
+)
+@click.version_option(package_name="onnx-rewrite", message="%(package)s %(version)s")
+def app() -> None:
+    pass
+
+
+app.add_command(rewrite.command, "rewrite")
+app.add_command(check.command, "check")
+app.add_command(selftest.command, "selftest")
+app.add_command(ops.command, "ops")
+
+
+def main(args: Sequence[str] | None = None) -> NoReturn:
+    """With ONNX_REWRITE_DEBUG set, an internal error shows its traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a name that the terminal cannot encode
+    args = list(sys.argv[1:] if args is None else args)
+    try:
+        sys.exit(app.main(args, "onnx-rewrite", standalone_mode=False, obj=args))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(2)
+    except (click.Abort, KeyboardInterrupt):
+        _fail("Interrupted.", 130)
+    except InputError as error:
+        _fail(f"Error: {error}")
+    except MemoryError:
+        _fail("Error: out of memory. Try smaller input shapes, or --no-verify.")
+    except Exception as error:
+        if os.environ.get("ONNX_REWRITE_DEBUG"):
+            raise
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+        _fail(f"Internal error: {cause}. Please report it, with the traceback that ONNX_REWRITE_DEBUG=1 shows.")
+
+
+def _fail(message: str, code: int = 2) -> NoReturn:
+    from rewriter.report.console import printable
+
+    click.echo(printable(message), err=True)
+    sys.exit(code)

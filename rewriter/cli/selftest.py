@@ -1,0 +1,42 @@
+"""onnx-rewrite selftest"""
+
+import os
+from pathlib import Path
+
+import click
+
+from rewriter.cli import options
+
+
+@click.command(short_help="Rewrite each operator's own test graphs, and compare.")
+@click.argument("names", metavar="[OP]...", nargs=-1)
+@click.option("--save", type=options.PATH, metavar="DIR", help="Keep each pair of graphs, with its inputs.")
+def command(names: tuple[str, ...], save: Path | None) -> None:
+    """Rewrite the test graphs of these operators, or of all, and check each result.
+
+    It must be valid, keep the interface and the numbers, hold no refused layer, and not change when rewritten again.
+    """
+    from rewriter.report.catalogue import select_operators
+    from rewriter.report.console import counted, printable
+    from rewriter.selftest import run_case
+
+    operators = select_operators(names)
+    width = max(len(operator.name) for operator in operators)
+    click.echo(f"{'operator':{width}}  cases  largest error")
+    catch = not os.environ.get("ONNX_REWRITE_DEBUG")
+    total = failed = 0
+    for operator in operators:
+        trials = [run_case(operator, case, catch=catch) for case in operator.generate()]
+        faults = [(index, trial) for index, trial in enumerate(trials) if trial.fault]
+        error = max((trial.error for trial in trials), default=0)
+        status = click.style(f"{len(faults)} FAILED", "red") if faults else click.style("ok", "green")
+        click.echo(f"{operator.name:{width}}  {len(trials):5}  {error:13.1e}  {status}")
+        for index, trial in faults:
+            click.echo(f"  case {index}: {trial.description}\n    {printable(' '.join(trial.fault.split()))[:600]}")
+        if save:
+            for index, trial in enumerate(trials):
+                trial.save(save / f"{operator.name}_{index}")
+        total, failed = total + len(trials), failed + len(faults)
+    click.echo(f"{total - failed:,} of {counted(total, 'case')} passed.")
+    if failed:
+        raise SystemExit(1)

@@ -1,0 +1,37 @@
+"""The operators as `ops` and the docs list them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from operators.base import Operator, Serves
+from operators.registry import all_operators
+from rewriter.selection import resolve
+
+
+class Entry(NamedTuple):
+    name: str
+    types: str
+    target: str
+    formula: str
+    accuracy: str
+
+
+def select_operators(names: Iterable[str] = ()) -> list[Operator]:
+    """The operators with these names or for these ONNX types, or all."""
+    known = {operator: {operator.name, *operator.op_types} for operator in all_operators()}
+    wanted = resolve(names, set().union(*known.values()), "there is no operator", "`onnx-rewrite ops` lists them.")
+    chosen = [operator for operator, own in known.items() if not wanted or own & wanted]
+    return sorted(chosen, key=lambda operator: operator.name.lower())
+
+
+def entry(operator: Operator) -> Entry:
+    types = operator.op_types
+    target = {Serves.DLA: "DLA", Serves.TENSORRT: "TensorRT"}.get(operator.serves, "both")
+    inexact = operator.approximation
+    return Entry(
+        operator.name,
+        ", ".join(types) if len(types) <= 20 else f"{len(types)} types",
+        f"{target}, with --all-dla" if operator.costly else target,
+        operator.formula,
+        f"{inexact.fp32_error:.0e} {inexact.measure}" if inexact else "exact",
+    )

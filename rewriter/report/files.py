@@ -1,0 +1,67 @@
+"""Writes a result in the format that a file's suffix names."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from rewriter.errors import InputError
+from rewriter.model.save import write_atomically
+from rewriter.results import Report
+from rewriter.verify.results import Comparison
+
+SCHEMA = 1  # rises when a field goes or changes its meaning, not when one is added
+
+
+def report_paths(paths: Iterable[str | PathLike[str]]) -> list[Path]:
+    """Check the names before the work is done."""
+    checked = [Path(path) for path in ([paths] if isinstance(paths, str | PathLike) else paths)]
+    for path in checked:
+        if path.suffix.lower() not in _FORMATS:
+            raise InputError(f"--report {path}: the format is not known. End the name in .json, .html or .xml.")
+    return checked
+
+
+def write_reports(result: Report | Comparison, paths: Iterable[str | PathLike[str]]) -> None:
+    for path in report_paths(paths):
+        write_atomically(path, _FORMATS[path.suffix.lower()](result).encode())
+
+
+def to_json(result: object) -> str:
+    """Any result dataclass, with the schema's number."""
+    return json.dumps({"schema": SCHEMA, **plain(result)}, indent=1, allow_nan=False) + "\n"
+
+
+def plain(value: object) -> Any:
+    """Dataclasses become dicts, without the fields that take no part in equality. JSON has no inf: it is null."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare}
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _junit(result: Report | Comparison) -> str:
+    from rewriter.report import junit
+
+    if isinstance(result, Report):
+        return junit.render(f"onnx-rewrite {result.kind} {result.source or ''}".strip(), junit.report_cases(result))
+    return junit.render(
+        "onnx-rewrite compare", junit.comparison_cases(result, None if result.passed else result.summary)
+    )
+
+
+def _html(result: Report | Comparison) -> str:
+    from rewriter.report import html
+
+    return html.render(result)
+
+
+_FORMATS = {".json": to_json, ".xml": _junit, ".html": _html}

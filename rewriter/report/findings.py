@@ -1,0 +1,109 @@
+"""Turns graphs and placements into the plain values of a report."""
+
+from operators.base import Graph, Node
+from operators.registry import all_operators
+from rewriter.driver.policy import Outcome
+from rewriter.results import Approximation, Device, Layer, Leftover, Prediction, Rewrite
+from rewriter.targets.placement import Placement
+from rewriter.targets.tensorrt import TensorRtTarget
+from rewriter.targets.verdict import TAKEN, Verdict
+from rewriter.targets.work import macs
+
+_PINNED = Verdict("taken", "DLA would take it, but its piece does not pay for a loadable")
+
+Layers = dict[Node, Layer]
+
+
+def predict_dla(placement: Placement, graph: Graph) -> tuple[Prediction, Layers]:
+    loadable = {node: number for number, nodes in enumerate(placement.loadables, 1) for node in nodes}
+    pinned = set(placement.pinned)
+    layers = {}
+    for node in graph.nodes:
+        verdict = _PINNED if node in pinned else placement.verdicts.get(node, TAKEN)
+        layers[node] = _layer(node, verdict, placement.device[node], loadable.get(node))
+    prediction = Prediction(
+        layers=sum(layer.device != "constant" for layer in layers.values()),
+        gpu_layers=placement.gpu_layers,
+        edge_layers=placement.edge_layers,
+        refused_layers=placement.gpu_layers - len(pinned),
+        loadables=len(placement.loadables),
+        doubtful=placement.doubtful,
+        macs=placement.macs,
+        pinned=tuple(node.label for node in placement.pinned),
+        nodes=tuple(layers.values()),
+    )
+    return prediction, layers
+
+
+def predict_parser(graph: Graph, target: TensorRtTarget) -> tuple[Prediction, Layers]:
+    layers = {node: _layer(node, target.verdict(node), "gpu", None) for node in graph.walk()}
+    prediction = Prediction(
+        layers=len(layers),
+        gpu_layers=len(layers),
+        edge_layers=0,
+        refused_layers=sum(layer.verdict != "taken" for layer in layers.values()),
+        loadables=0,
+        doubtful=0,
+        macs=sum(layer.macs for layer in layers.values()),
+        pinned=(),
+        nodes=tuple(layers.values()),
+    )
+    return prediction, layers
+
+
+def _layer(node: Node, verdict: Verdict, device: Device, loadable: int | None) -> Layer:
+    return Layer(
+        name=node.label,
+        op=node.op,
+        device=device,
+        verdict=verdict.status,
+        reason=verdict.reason,
+        remedy=verdict.remedy,
+        tier=verdict.tier if device == "dla" else None,
+        loadable=loadable,
+        macs=macs(node),
+        origin=node.origin and node.origin.node,
+    )
+
+
+def rewrites(before: Layers, after: Layers) -> tuple[Rewrite, ...]:
+    """The nodes of the original that are gone or changed. One that is taken and comes out as itself is neither."""
+    kept = {node.label for node in after if node.origin is None}
+    made: dict[str, list[Node]] = {}
+    for node in after:
+        if node.origin:
+            made.setdefault(node.origin.node, []).append(node)
+    found = []
+    for node, layer in before.items():
+        new = made.get(layer.name, [])
+        is_fine = layer.verdict == "taken" and layer.tier != "C"
+        if (layer.name in kept and not new) or (is_fine and any(part.op == node.op for part in new)):
+            continue
+        operators = dict.fromkeys(name for part in new if part.origin for name in part.origin.operators)
+        found.append(Rewrite(node=layer.name, op=node.op, operators=tuple(operators), layers=len(new)))
+    return tuple(found)
+
+
+def approximations(graph: Graph) -> tuple[Approximation, ...]:
+    users: dict[str, dict[str, None]] = {}
+    for origin in dict.fromkeys(node.origin for node in graph.walk() if node.origin):
+        for name in origin.operators:
+            users.setdefault(name, {})[origin.node] = None
+    return tuple(
+        Approximation(operator=operator.name, nodes=tuple(users[operator.name]), **vars(operator.approximation))
+        for operator in all_operators()
+        if operator.approximation and operator.name in users
+    )
+
+
+def leftovers(after: Layers, outcome: Outcome) -> tuple[Leftover, ...]:
+    """What the target does not take, grouped by reason, the largest group first."""
+    groups: dict[tuple[str, str, str, str], list[str]] = {}
+    for node, layer in after.items():
+        if layer.device == "gpu" and layer.reason:
+            declined = outcome.declined.get(node.writes[0], "") if node.writes else ""
+            groups.setdefault((layer.op, layer.reason, declined, layer.remedy), []).append(layer.name)
+    return tuple(
+        Leftover(op=op, reason=reason, declined=declined, remedy=remedy, nodes=tuple(names))
+        for (op, reason, declined, remedy), names in sorted(groups.items(), key=lambda group: -len(group[1]))
+    )

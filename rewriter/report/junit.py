@@ -1,0 +1,48 @@
+"""JUnit XML, which CI systems show as tests."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+from rewriter.report.console import printable
+from rewriter.results import Report
+from rewriter.verify.results import Comparison
+
+
+class TestCase(NamedTuple):
+    name: str
+    failure: str | None = None
+    skipped: str | None = None
+
+
+def render(suite: str, cases: Iterable[tuple[str, str | None, str | None]]) -> str:
+    """Each case is its name, why it failed and why it was skipped."""
+    root = ElementTree.Element("testsuites")
+    tests = ElementTree.SubElement(root, "testsuite", name=printable(suite))
+    for name, failure, skipped in cases:
+        case = ElementTree.SubElement(tests, "testcase", classname=printable(suite), name=printable(name))
+        if (message := failure or skipped) is not None:
+            outcome = ElementTree.SubElement(case, "failure" if failure else "skipped", message=printable(message))
+            outcome.text = printable(message)
+    counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
+    for key, path in counts.items():
+        tests.set(key, str(len(tests.findall(path))))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
+
+
+def report_cases(report: Report) -> Iterator[TestCase]:
+    yield TestCase("placement", report.failures.get("placement"))
+    if report.verification:
+        yield from comparison_cases(report.verification, report.failures.get("verification"))
+    elif report.kind == "rewrite":
+        yield TestCase("verification", skipped="turned off by --no-verify")
+    if report.build:
+        yield TestCase("build", report.failures.get("build"))
+
+
+def comparison_cases(comparison: Comparison, failure: str | None) -> Iterator[TestCase]:
+    yield TestCase("verification", failure, None if comparison.passed else comparison.summary)
+    for output in comparison.outputs:
+        detail = output.detail or f"error {output.error:.1e}"
+        yield TestCase(f"{output.name} on {output.backend}", None if output.passed else detail)

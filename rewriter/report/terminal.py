@@ -1,0 +1,148 @@
+"""The summary of a rewrite, which fits one screen, and the plan that `check` shows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rewriter.report import wording
+from rewriter.report.console import console, counted, text
+from rewriter.results import Layer, Leftover, Report
+
+_MOST_KINDS, _MOST_GROUPS, _MOST_NOTICES = 8, 4, 6
+
+Row = tuple[str, str, str]  # a heading, its style, and a line
+
+
+def show_rewrite(report: Report, retry: str | None = None) -> None:
+    """`retry` is a command that may get past a failed check."""
+    out = console()
+    _show_head(out, report)
+    _show_rows(out, [*_changes(report), *_left(report.left, _MOST_GROUPS), *_notices(report), *_evidence(report)])
+    out.print()
+    if report.passed:
+        _show_line(out, f"Wrote {report.output}, which {wording.outlook(report, report.after)}.", "bold green")
+        _show_command(out, "Build it on the board:", report.trtexec)
+    else:
+        _show_line(out, "No model was written.", "bold red")
+        _show_command(out, "To leave the nodes at fault as they are:", retry)
+
+
+def show_check(report: Report, rewrite: str) -> None:
+    out = console()
+    _show_head(out, report, after="rewritten")
+    if refused := _refused(report):
+        out.print(refused)
+        out.print()
+    if rows := [*_approximations(report), *_left(report.left, None), *_notices(report)]:
+        _show_rows(out, rows)
+        out.print()
+    style = "bold green" if report.passed else "bold red"
+    _show_line(out, f"As it is, the model {wording.outlook(report, report.before)}.", style)
+    if report.rewrites:
+        _show_command(out, f"Rewritten, it {wording.outlook(report, report.after)}:", rewrite)
+
+
+def _show_head(out: Console, report: Report, after: str = "after") -> None:
+    _show_line(out, f"{report.source} for {wording.target(report)}", "bold")
+    names, old, new = zip(*wording.figures(report), strict=True)
+    table = Table("", box=None, header_style="dim", pad_edge=False)
+    for name in names:
+        table.add_column(name, justify="right")
+    table.add_row(Text("before", "bold"), *old)
+    table.add_row(Text(after, "bold"), *new, style="bold")
+    out.print("", table, "", sep="\n")
+
+
+def _show_rows(out: Console, rows: Iterable[Row]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    previous = ""
+    for heading, style, line in rows:
+        table.add_row(Text("" if heading == previous else heading, f"bold {style}"), text(line))
+        previous = heading
+    out.print(table)
+
+
+def _show_line(out: Console, line: str, style: str = "") -> None:
+    out.print(text(line, style), soft_wrap=True)
+
+
+def _show_command(out: Console, lead: str, command: str | None) -> None:
+    if command:
+        _show_line(out, lead)
+        _show_line(out, f"  {command}", "cyan")  # never broken into lines, so that it can be pasted
+
+
+def _changes(report: Report) -> Iterator[Row]:
+    yield "Rewritten", "", wording.tally((item.op for item in report.rewrites), _MOST_KINDS) or "nothing"
+    yield from _approximations(report)
+
+
+def _approximations(report: Report) -> Iterator[Row]:
+    for used in report.approximations:
+        yield "Approximate", "", f"{used.operator} in {counted(len(used.nodes), 'node')}: {wording.accuracy(used)}"
+
+
+def _left(groups: Sequence[Leftover], most: int | None) -> Iterator[Row]:
+    for left in groups[:most]:
+        yield "Left", "yellow", f"{len(left.nodes):,} {left.op} ({_sample(left.nodes)}): {wording.why_left(left)}"
+    if most and (rest := [left.op for left in groups[most:] for _ in left.nodes]):
+        yield "Left", "yellow", f"{wording.tally(rest, _MOST_KINDS)}: `onnx-rewrite check` gives every reason."
+
+
+def _sample(names: Sequence[str]) -> str:
+    return names[0] + (", ..." if len(names) > 1 else "")
+
+
+def _notices(report: Report) -> Iterator[Row]:
+    for notice in report.notices[:_MOST_NOTICES]:
+        yield "Note", "blue", notice
+    if rest := report.notices[_MOST_NOTICES:]:
+        yield "Note", "blue", f"{len(rest):,} more are in the --report."
+
+
+def _evidence(report: Report) -> Iterator[Row]:
+    if comparison := report.verification:
+        style = {"passed": "green", "failed": "red"}.get(comparison.status, "yellow")
+        yield "Numbers", style, comparison.summary
+        for warning in comparison.warnings:
+            yield "Warning", "yellow", warning
+    else:
+        yield "Numbers", "yellow", "Not verified: --no-verify is set."
+    if build := report.build:
+        style = "green" if build.built else "red"
+        yield "Build", style, build.summary
+        for problem in build.problems[:_MOST_GROUPS]:
+            yield "Build", style, f"{problem.op} {problem.node}: {problem.message}" if problem.node else problem.message
+    for check, failure in report.failures.items():
+        is_shown = check == "build" or (comparison and failure == comparison.summary)
+        if not is_shown:
+            yield "Failed", "red", failure
+
+
+def _refused(report: Report) -> Table | None:
+    """The refused layers of the original, by type, reason and fate."""
+    rewrites = {item.node: item for item in report.rewrites}
+    edge = {layer.name for layer in report.after.nodes if layer.device == "edge"}
+
+    def fate(layer: Layer) -> str:
+        if item := rewrites.get(layer.name):
+            return f"by {item.operators[0]}" if item.operators else "merged away"
+        return "an edge layer" if layer.name in edge else "no"
+
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for layer in report.before.nodes:
+        if layer.device == "gpu" and layer.verdict != "taken":
+            groups.setdefault((layer.op, layer.reason, fate(layer)), []).append(layer.name)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
+    table.add_column("", justify="right")
+    for heading in ("refused", "why", "rewritten"):
+        table.add_column(heading, overflow="fold")
+    for (op, reason, outcome), names in sorted(groups.items(), key=lambda group: -len(group[1])):
+        why = text(reason).append("\n").append(text(_sample(names), "dim"))
+        table.add_row(f"{len(names):,}", text(op), why, text(outcome, "yellow" if outcome == "no" else "green"))
+    return table if groups else None

@@ -1,0 +1,69 @@
+"""The sentences and figures that the terminal and the HTML page share."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from rewriter.report.console import counted
+from rewriter.results import Approximation, Leftover, Prediction, Report
+
+_DEVICES = {"dla-orin": "Orin's DLA", "dla-xavier": "Xavier's DLA"}
+
+
+def is_dla(report: Report) -> bool:
+    return report.target in _DEVICES
+
+
+def target(report: Report) -> str:
+    name = f"{_DEVICES[report.target]} with TensorRT" if is_dla(report) else "TensorRT"
+    assumed = " (assumed: --trt-version or --jetpack sets it)" if report.version_assumed else ""
+    return f"{name} {report.trt_version}{assumed}"
+
+
+def figures(report: Report) -> list[tuple[str, str, str]]:
+    """Each figure's name, and its value before and after."""
+    dla = {"GPU layers": "gpu_layers", "loadables": "loadables", "edge layers": "edge_layers", "tier C": "doubtful"}
+    fields = (dla if is_dla(report) else {"refused layers": "refused_layers"}) | {"all layers": "layers"}
+    rows = [
+        (name, f"{getattr(report.before, key):,}", f"{getattr(report.after, key):,}") for name, key in fields.items()
+    ]
+    if report.before.macs or report.after.macs:
+        rows.append(("MACs", magnitude(report.before.macs), magnitude(report.after.macs)))
+    return rows
+
+
+def magnitude(number: int) -> str:
+    for size, prefix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g} {prefix}"
+    return str(number)
+
+
+def outlook(report: Report, prediction: Prediction) -> str:
+    """Where a model is expected to run, as a phrase."""
+    if not is_dla(report):
+        refused = prediction.refused_layers
+        if refused:
+            return f"has {counted(refused, 'layer')} that TensorRT {report.trt_version} is not expected to take"
+        return f"is expected to parse in TensorRT {report.trt_version}"
+    if not prediction.loadables:
+        return "has no layer that is expected to run on DLA"
+    pieces = f"is expected to run on DLA in {counted(prediction.loadables, 'loadable')}"
+    return f"{pieces}, with {counted(prediction.gpu_layers, 'layer')} on the GPU" if prediction.gpu_layers else pieces
+
+
+def tally(names: Iterable[str], most: int | None = None) -> str:
+    """ "19 HardSwish, 9 Gemm", the commonest first."""
+    counts = Counter(names).most_common()
+    shown = [f"{count:,} {name}" for name, count in counts[:most]]
+    rest = sum(count for _, count in counts[len(shown) :])
+    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
+
+
+def accuracy(used: Approximation) -> str:
+    return f"{used.measure} error {used.fp32_error:.0e}, in FP16 {used.fp16_error:.0e}; range: {used.range}"
+
+
+def why_left(left: Leftover) -> str:
+    declined = left.declined if left.declined != left.reason else ""
+    parts = (left.reason, declined and f"Not rewritten: {declined}", left.remedy and f"Remedy: {left.remedy}")
+    return ". ".join(part.rstrip(".") for part in parts if part) + "."

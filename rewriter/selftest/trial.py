@@ -1,0 +1,179 @@
+"""Rewrites one case and checks the result."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from operators.base import Array, Case, Operator, Serves
+from rewriter.api import rewrite
+from rewriter.model.save import write_atomically
+from rewriter.results import Report
+from rewriter.selftest.cases import Feed, build_case, declare_outputs, describe, embed
+
+_EXACT, _APPROXIMATE, _HALF = 1e-4, 2e-3, 2e-2  # tolerances, of |difference| / (|expected| + the output's typical size)
+
+
+class _Fault(Exception):
+    """The result is not what the case says."""
+
+
+@dataclass
+class Trial:
+    """What came of one case."""
+
+    description: str
+    fault: str = ""  # empty if it passed
+    error: float = 0.0
+    pairs: list[Pair] = field(default_factory=list, repr=False)
+
+    def save(self, stem: Path) -> None:
+        """Write STEM.onnx, STEM.rewritten.onnx and STEM.input.npz, and the same for the embedded form."""
+        for pair, name in zip(self.pairs, (stem.name, f"{stem.name}_embedded"), strict=False):
+            inputs = io.BytesIO()
+            np.savez(inputs, **pair.feed)
+            write_atomically(stem.with_name(f"{name}.onnx"), pair.original.SerializeToString())
+            write_atomically(stem.with_name(f"{name}.rewritten.onnx"), pair.rewritten.SerializeToString())
+            write_atomically(stem.with_name(f"{name}.input.npz"), inputs.getvalue())
+
+
+@dataclass(frozen=True)
+class Pair:
+    original: onnx.ModelProto
+    rewritten: onnx.ModelProto
+    feed: Feed
+
+
+def run_case(operator: Operator, case: Case, *, catch: bool = True) -> Trial:
+    """With `catch`, a crash is a fault like any other, so that it does not hide the remaining cases."""
+    trial, where = Trial(describe(operator, case)), ""
+    try:
+        model, feed = build_case(operator, case)
+        expected = _run(model, feed)
+        declare_outputs(model, expected)
+        embedded = getattr(operator, "embedded", False)
+        _try(operator, case, model, feed, expected, trial, must_apply=not embedded)
+        if embedded:
+            where, model = "between other layers: ", embed(model)
+            feed = dict(zip((value.name for value in model.graph.input), feed.values(), strict=True))
+            _try(operator, case, model, feed, _run(model, feed), trial, must_apply=True)
+    except _Fault as fault:
+        trial.fault = f"{where}{fault}"
+    except Exception as error:
+        if not catch:
+            raise
+        trial.fault = f"{where}{type(error).__name__}: {error}"
+    return trial
+
+
+def _try(
+    operator: Operator,
+    case: Case,
+    model: onnx.ModelProto,
+    feed: Feed,
+    expected: list[Array],
+    trial: Trial,
+    must_apply: bool,
+) -> None:
+    options = _options(operator, case, feed)
+    report = rewrite(model, **options)
+    result = report.model
+    assert result is not None
+    trial.pairs.append(Pair(model, result, feed))
+    onnx.checker.check_model(result, full_check=True)
+    _check_interface(model, result)
+    if case.declined_for is None:
+        _check_taken(operator, report, must_apply)
+    elif must_apply:
+        _check_declined(case.declined_for, report)
+    for value, want, got in zip(model.graph.output, expected, _run(result, feed), strict=True):
+        error = _error(want, got)
+        trial.error = max(trial.error, error)
+        is_half = any(np.asarray(array).dtype == np.float16 for array in (want, *feed.values()))
+        tolerance = _HALF if is_half else _APPROXIMATE if report.approximations else _EXACT
+        _demand(error <= tolerance, f"{value.name} differs by {error:.1e}, above {tolerance:.0e}")
+    again = rewrite(result, **options)
+    _demand(again.model == result, f"a second rewrite changes the result: {_changes(again)}")
+
+
+def _options(operator: Operator, case: Case, feed: Feed) -> dict[str, Any]:
+    target = "dla-orin" if Serves.DLA in operator.serves else "tensorrt"
+    options = {"target": target, "all_dla": operator.costly, "verify": False} | case.options
+    return options | {"load_inputs": [feed]} if options.get("load_inputs") is True else options
+
+
+def _demand(condition: object, fault: str) -> None:
+    if not condition:
+        raise _Fault(fault)
+
+
+def _check_interface(original: onnx.ModelProto, result: onnx.ModelProto) -> None:
+    old, new = ([*model.graph.input, *model.graph.output] for model in (original, result))
+    _demand([value.name for value in old] == [value.name for value in new], "the inputs or outputs changed")
+    for was, now in zip(old, new, strict=True):
+        before, after = was.type.tensor_type, now.type.tensor_type
+        same_shape = len(before.shape.dim) == len(after.shape.dim) and all(
+            a.dim_value == b.dim_value for a, b in zip(before.shape.dim, after.shape.dim, strict=True) if a.dim_value
+        )
+        _demand(before.elem_type == after.elem_type and same_shape, f"the type or shape of {was.name} changed")
+
+
+def _check_taken(operator: Operator, report: Report, must_apply: bool) -> None:
+    _demand(not report.left, f"still refused: {_reasons(report)}")
+    if must_apply and report.before.refused_layers and report.after.layers:
+        used = {name for rewritten in report.rewrites for name in rewritten.operators}
+        # An operator that needs no layer, as a Reshape does on DLA, leaves no trace.
+        traceless = any(not item.layers and item.op in operator.op_types for item in report.rewrites)
+        _demand(operator.name in used or traceless, f"rewritten by {', '.join(sorted(used)) or 'no operator'} instead")
+
+
+def _check_declined(reason: str, report: Report) -> None:
+    _demand(report.left, f"not declined for {reason!r}")
+    _demand(reason in _reasons(report), f"not declined for {reason!r}, but: {_reasons(report)}")
+
+
+def _reasons(report: Report) -> str:
+    return "; ".join(
+        f"{left.op} ({' | '.join(filter(None, (left.reason, left.declined, left.remedy)))})" for left in report.left
+    )
+
+
+def _changes(report: Report) -> str:
+    return ", ".join(f"{item.op} {item.node}" for item in report.rewrites[:5]) or "names, order or metadata"
+
+
+def _run(model: onnx.ModelProto, feed: Feed) -> list[Array]:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    try:
+        return list(ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(None, feed))
+    except Exception as refusal:
+        from onnx.reference import ReferenceEvaluator
+
+        try:
+            with np.errstate(all="ignore"):
+                return list(ReferenceEvaluator(model).run(None, feed))
+        except Exception as error:
+            raise _Fault(f"neither ONNX Runtime ({refusal}) nor the reference ({error!r}) runs it") from error
+
+
+def _error(want: Array, got: Array) -> float:
+    want, got = np.asarray(want), np.asarray(got)
+    _demand((want.shape, want.dtype) == (got.shape, got.dtype), f"{got.dtype}{got.shape} for {want.dtype}{want.shape}")
+    if want.dtype.kind in "biuOU":
+        return 0.0 if np.array_equal(want, got) else np.inf
+    want, got = want.astype(np.float64), got.astype(np.float64)
+    finite = np.isfinite(want)
+    if not np.array_equal(want[~finite], got[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
+        return np.inf
+    want, got = want[finite], got[finite]
+    typical = float(np.abs(want).mean()) if want.any() else 1.0
+    return float((np.abs(got - want) / (np.abs(want) + typical)).max(initial=0))
