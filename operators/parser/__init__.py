@@ -1,0 +1,1 @@
+"""Decompositions for what TensorRT's ONNX parser refuses or misreads."""

@@ -1,0 +1,161 @@
+"""Rewrites what TensorRT's parser refuses or misreads, and brings the graph to one opset."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from operators import registry
+from operators.base import ABSENT, Decline, Decomposition, Graph, Node, Origin, Serves, Tensor, require
+from operators.base.builder import OPSET
+from operators.base.evaluate import evaluate
+from operators.base.inference import infer
+from operators.parser.values import Held, Items, substitute
+from rewriter.driver.expand import Expansion, expand
+from rewriter.driver.policy import Outcome, Policy
+from rewriter.model import opsets
+from rewriter.targets.tensorrt import TensorRtTarget
+
+
+def legalise(graph: Graph, target: TensorRtTarget, policy: Policy, opset: int) -> Outcome:
+    opset = target.readable_opset(graph, opset)
+    # Below the Builder's opset, a node that `opset` cannot express raises the model's opset, which is harmless.
+    legaliser = _Legaliser(target, policy, ceiling=max(opset, OPSET))
+    return Outcome(opsets.settle(legaliser.graph(graph), opset), legaliser.declined)
+
+
+@dataclass
+class _Legaliser:
+    target: TensorRtTarget
+    policy: Policy
+    ceiling: int
+    on_trial: bool = False  # within a replacement, which one refused node spoils
+    declined: dict[Tensor, str] = field(default_factory=dict)
+    # What rewrites have found out about tensors, for the nodes that read them.
+    constants: ChainMap[Tensor, Tensor] = field(default_factory=ChainMap)
+    held: ChainMap[Tensor, Tensor] = field(default_factory=ChainMap)
+    better_known: set[Tensor] = field(default_factory=set)
+
+    def graph(self, graph: Graph) -> Graph:
+        read = {tensor for node in graph.nodes for tensor in node.reads}
+        nodes = self.nodes(graph.nodes, read, read.union(graph.outputs))
+        return graph if nodes == graph.nodes else graph.with_nodes(nodes).pruned()
+
+    def nodes(self, nodes: list[Node], read: set[Tensor], needed: set[Tensor]) -> list[Node]:
+        legal = []
+        for node in nodes:
+            current = substitute(node, self.constants)
+            if current is not node or not self.better_known.isdisjoint(node.inputs):
+                if (values := evaluate(current)) is not None:
+                    folded = {old: Tensor.constant(old.name, new) for old, new in zip(node.writes, values, strict=True)}
+                    legal += self.adopt(node, Expansion([], folded), read, needed)
+                    continue
+                self.infer_again(current)
+            legal += self.node(self.inside(current), read, needed)
+        return legal
+
+    def inside(self, node: Node) -> Node:
+        """The node with its subgraphs legalised as far as they can be. What is left shows in its own verdict."""
+        if not node.subgraphs:
+            return node
+        within = replace(self, on_trial=False)
+        attrs = {name: within.graph(value) if isinstance(value, Graph) else value for name, value in node.attrs.items()}
+        changed = replace(node, attrs=attrs)
+        return node if changed.subgraphs == node.subgraphs else changed
+
+    def node(self, node: Node, read: set[Tensor], needed: set[Tensor]) -> list[Node]:
+        seen = substitute(node, self.held)
+        forms, objection = self.as_it_is(_without_unused_outputs(node, needed), read)
+        if not objection and seen is node:
+            return forms
+        reasons = []
+        for operator in registry.candidates(seen, Serves.TENSORRT):
+            assert isinstance(operator, Decomposition)
+            try:
+                if not self.on_trial:
+                    self.policy.select(node, operator)
+                self.policy.admit(operator)
+                return self.adopt(node, expand(seen, operator, needed), read, needed)
+            except Decline as reason:
+                reasons.append(str(reason))
+        if objection:
+            require(not self.on_trial, f"it would need a {node.op}, but {reasons[0] if reasons else objection}")
+            if reasons and node.writes:
+                self.declined[node.writes[0]] = reasons[0]
+        return forms
+
+    def as_it_is(self, node: Node, read: set[Tensor]) -> tuple[list[Node], str]:
+        """The node at an opset that may be written, and what stands against it there."""
+        forms = [node]
+        if not node.domain and node.schema and node.opset > self.ceiling:
+            try:
+                forms = opsets.convert(node, self.ceiling)
+            except Decline as reason:
+                return forms, str(reason)
+        verdicts = (self.target.verdict_within(form, read) for form in forms)
+        objection = next((verdict.reason for verdict in verdicts if verdict.status == "refused"), "")
+        return forms, objection
+
+    def adopt(self, node: Node, expansion: Expansion, read: set[Tensor], needed: set[Tensor]) -> list[Node]:
+        """Legal nodes that write the node's own output tensors. If there are none, nothing is remembered."""
+        trial = replace(self, on_trial=True, constants=ChainMap({}, self.constants), held=ChainMap({}, self.held))
+        results = {output: value for output, value in expansion.results.items() if output in needed}
+        written = {tensor for new in expansion.nodes for tensor in new.writes}
+        renamed = {value: output for output, value in results.items() if value in written}
+        origin = next((new.origin for new in expansion.nodes), None) or node.origin or Origin(node.label, node.op)
+        nodes = [substitute(new, renamed) for new in expansion.nodes]
+        spares: list[Node] = []  # for readers that cannot use a constant or a held value; pruned if there are none
+        kept, held = [], {}
+        for output, value in results.items():
+            source = renamed.get(value, value)
+            copy = Node("Identity", [source], [output], name=f"{origin.node}/Identity", origin=origin)
+            self.learn(output, value)
+            if isinstance(value, Held):
+                held[output] = replace(value, parts=tuple(renamed.get(part, part) for part in value.parts))
+                kept += held[output].parts
+                if not isinstance(value, Items):
+                    cast = {"op": "Cast", "name": f"{origin.node}/Cast", "attrs": {"to": value.dtype}}
+                    spares.append(replace(copy, inputs=list(held[output].parts), **cast))  # type: ignore[arg-type]
+            elif value.is_constant:
+                trial.constants[output] = replace(value, name=output.name, generated=True)
+                spares.append(replace(copy, inputs=[trial.constants[output]]))
+            else:
+                kept.append(output)
+                nodes += [] if source is output else [copy]
+        nodes = Graph(nodes, [], kept).pruned().nodes
+        inner = {tensor for new in nodes for tensor in new.reads} | read.intersection(kept)
+        legal = trial.nodes(nodes, inner, inner.union(kept))
+        if any(isinstance(value, Items) for value in held.values()):
+            outputs = [old if isinstance(held.get(old), Items) else _unused(old) for old in node.outputs]
+            spares.append(replace(node, outputs=outputs))
+        self.constants.update(trial.constants.maps[0])
+        self.held.update(trial.held.maps[0] | held)
+        return legal + spares
+
+    def learn(self, tensor: Tensor, same: Tensor) -> None:
+        """Keep what is known of an equal tensor. ONNX infers nothing past a sequence or a foreign operator."""
+        if same.dtype and _knowledge(same) > _knowledge(tensor):
+            tensor.dtype, tensor.shape = same.dtype, same.shape
+            self.better_known.add(tensor)
+
+    def infer_again(self, node: Node) -> None:
+        probe = replace(node, outputs=[_unused(tensor) for tensor in node.outputs])
+        with suppress(Decline):
+            infer(probe)
+        for tensor, found in zip(node.outputs, probe.outputs, strict=True):
+            self.learn(tensor, found)
+
+
+def _knowledge(tensor: Tensor) -> tuple[int, ...]:
+    return bool(tensor.dtype), tensor.shape is not None, sum(isinstance(dim, int) for dim in tensor.shape or ())
+
+
+def _unused(tensor: Tensor) -> Tensor:
+    return tensor if tensor is ABSENT else replace(tensor, generated=True, info=None)
+
+
+def _without_unused_outputs(node: Node, needed: set[Tensor]) -> Node:
+    """Exporters declare statistics and indices that nothing reads, and the parser refuses them all the same."""
+    is_idle = node.is_op("LayerNormalization", "MaxPool") and node.outputs[1:] and needed.isdisjoint(node.outputs[1:])
+    return replace(node, outputs=node.outputs[:1]) if is_idle else node

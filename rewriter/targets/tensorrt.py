@@ -1,0 +1,128 @@
+"""The target that is TensorRT's ONNX parser, at one release."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from onnx import TensorProto
+
+from operators.base import Decline, Graph, Node, Tensor, schemas
+from operators.base.graph import FLOATS
+from operators.parser.values import MOVES_DATA
+from rewriter.targets import tensorrt_table as table
+from rewriter.targets.tensorrt_rules import GRID_SAMPLE_NAMES_SINCE, RULES
+from rewriter.targets.verdict import TAKEN, Verdict
+from rewriter.targets.version import Version
+
+_NEEDS_PLUGIN = Verdict("unknown", "it needs a TensorRT plugin", "load the plugin's library when building the engine")
+_UNOPTIMISED = "start from the model as it was before ONNX Runtime's optimiser or quantizer saved it"
+_INNER_UINT8 = Verdict("refused", "UINT8 is only for the model's inputs and outputs", "keep the tensor in floats")
+
+
+@dataclass(frozen=True)
+class TensorRtTarget:
+    version: Version
+    name: ClassVar[str] = "tensorrt"
+
+    @property
+    def keeps_functions(self) -> bool:
+        return self.version >= table.FUNCTIONS_SINCE
+
+    def opset_for(self, model_opset: int) -> int:
+        """The model's opset if this release takes it, else the nearest that it does."""
+        taken = table.OPSETS[max(since for since in table.OPSETS if since <= self.version)]
+        return min(max(model_opset, taken[0]), taken[-1])
+
+    def readable_opset(self, graph: Graph, opset: int) -> int:
+        """`opset`, or a lower one if a node would be misread as that opset spells it."""
+        modes = (node.get("mode") for node in graph.walk() if node.op == "GridSample")
+        misread = self.version < GRID_SAMPLE_NAMES_SINCE and any(mode != "nearest" for mode in modes)
+        return min(opset, 19) if misread else opset
+
+    def verdict(self, node: Node) -> Verdict:
+        """Whether the parser takes the node, with all that is in its subgraphs, and computes what ONNX means."""
+        return next(self._objections(node), TAKEN)
+
+    def verdicts(self, graph: Graph) -> dict[Node, Verdict]:
+        """The verdict on each node, with the rule that depends on its readers."""
+        read = {tensor for node in graph.nodes for tensor in node.reads}
+        return {node: self.verdict_within(node, read) for node in graph.nodes}
+
+    def verdict_within(self, node: Node, read: set[Tensor]) -> Verdict:
+        """The verdict on a node of a graph whose nodes read the tensors `read`."""
+        verdict = self.verdict(node)
+        is_inner = any(tensor.dtype == TensorProto.UINT8 and tensor in read for tensor in node.writes)
+        return _INNER_UINT8 if verdict.taken and is_inner else verdict
+
+    def notices(self, graph: Graph) -> list[str]:
+        """Where the parser narrows a type, which no rewrite can prevent."""
+        nodes = list(graph.walk())
+        found = []
+        if any(tensor.dtype == TensorProto.DOUBLE for node in nodes for tensor in (*node.reads, *node.writes)):
+            found.append("TensorRT computes DOUBLE tensors as FLOAT")
+        if self.version < table.INT64_SINCE:
+            # Exporters write "to the end" in a Slice as the largest INT64, which survives clamping.
+            wide = [node for node in nodes if node.op != "Slice" and any(map(_exceeds_32_bits, node.reads))]
+            if wide:
+                found.append(f"TensorRT {self.version} clamps INT64 to 32 bits: a constant of {wide[0].label} is wider")
+        return found
+
+    def _objections(self, node: Node) -> Iterator[Verdict]:
+        yield from self._to_operator(node)
+        for tensor in (*node.inputs, *node.outputs):
+            if reason := self._to_type(node, tensor):
+                yield Verdict("refused", reason, "export the model with plain float, int32, int64 and bool tensors")
+        positions = schemas.input_names(node.op, node.opset)
+        for name, until in table.CONSTANT_OPERANDS.get(node.op, {}).items():
+            operand = node.optional(positions[name]) if name in positions else None
+            if self.version < until and operand and not operand.is_constant:
+                yield Verdict("refused", f"`{name}` must be a constant", "export it as one, or give --input-shape")
+        for rule in RULES.get(node.op, ()):
+            with suppress(Decline):
+                if self.version < rule.until and (found := rule.check(node)):
+                    yield Verdict("refused", str(found), rule.remedy)
+        inside = [(inner, self.verdict(inner)) for graph in node.subgraphs for inner in graph.nodes]
+        for inner, verdict in sorted(inside, key=lambda pair: pair[1].status != "refused"):
+            if not verdict.taken:
+                yield Verdict(verdict.status, f"{inner.op} inside it: {verdict.reason}", verdict.remedy)
+
+    def _to_operator(self, node: Node) -> Iterator[Verdict]:
+        since = table.OPERATORS_SINCE.get(node.op, table.NEVER)
+        remedy = table.REMEDIES.get(node.op, "")
+        if node.domain in table.RUNTIME_DOMAINS or node.is_op(*table.RUNTIME_OPERATORS):
+            yield Verdict("refused", "it is ONNX Runtime's own operator", remedy or _UNOPTIMISED)
+        elif node.domain and since <= self.version:
+            reason = f"the parser ignores its domain and would run the standard {node.op}"
+            yield Verdict("unknown", reason, "give the plugin's operator a name of its own")
+        elif since == table.NEVER and not remedy and (node.domain not in table.STANDARD_DOMAINS or not node.schema):
+            yield _NEEDS_PLUGIN
+        elif since == table.NEVER:
+            yield Verdict("refused", f"no TensorRT release has {node.op}", remedy or "write a plugin for it")
+        elif since > self.version:
+            yield Verdict("refused", f"TensorRT has {node.op} only from {since}", f"use TensorRT {since} or later")
+        elif node.opset < 7 and node.attrs.get("broadcast"):
+            yield Verdict("refused", "broadcasting as before opset 7 is not supported", "export at a newer opset")
+
+    def _to_type(self, node: Node, tensor: Tensor) -> str | None:
+        if not tensor.dtype:
+            kind = tensor.info.type.WhichOneof("value") if tensor.info else None
+            is_container = kind in ("sequence_type", "optional_type", "map_type")
+            return f"TensorRT has no {kind.removesuffix('_type')} values" if kind and is_container else None
+        name = TensorProto.DataType.Name(tensor.dtype)
+        if (since := table.TYPES_SINCE.get(tensor.dtype, table.NEVER)) > self.version:
+            return f"TensorRT has no {name}" + (f" before {since}" if since < table.NEVER else "")
+        if tensor.dtype == TensorProto.UINT8 and not node.is_op("Shape"):
+            others = {node.inputs[0].dtype, node.outputs[0].dtype} - {tensor.dtype} if node.is_op("Cast") else set()
+            return None if others.intersection(FLOATS) else "UINT8 can only be cast to or from FLOAT and FLOAT16"
+        quantizes = node.is_op("QuantizeLinear", "DequantizeLinear", "Cast", "Constant", "Shape", *MOVES_DATA)
+        if tensor.dtype in table.QUANTIZED_TYPES and not quantizes:
+            return f"{name} exists only between QuantizeLinear and DequantizeLinear"
+        return None
+
+
+def _exceeds_32_bits(tensor: Tensor) -> bool:
+    if tensor.dtype != TensorProto.INT64 or not tensor.is_constant:
+        return False
+    return bool(np.any(tensor.array != tensor.array.astype(np.int32)))
