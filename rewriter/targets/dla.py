@@ -1,0 +1,93 @@
+"""The DLA targets: a chip and a TensorRT version, which together select the limits."""
+
+from dataclasses import replace
+from typing import Any
+
+from operators.base import Decline, Graph, Limits, Node
+from rewriter.targets.dla_rules import RULES, judge
+from rewriter.targets.tensorrt import TensorRtTarget
+from rewriter.targets.verdict import Verdict
+from rewriter.targets.version import Version
+
+ORIN, XAVIER = "dla-orin", "dla-xavier"
+
+# How a chip differs from Orin, and how TensorRT before a version differs from 10.3.
+_CHIPS: dict[str, dict[str, Any]] = {
+    ORIN: {},
+    XAVIER: dict.fromkeys(("softmax", "slice", "shuffle", "broadcast", "reduce_max", "pool_excludes_padding"), False),
+}
+_BEFORE: dict[Version, dict[str, Any]] = {
+    Version(8, 6, 12): {"reduce_max": False},
+    Version(10, 0, 0): {"reshape_beside_slice": False},
+}
+
+_LOWEST_OPSET, _HIGHEST_OPSET = 13, 17
+_TAKEN = {tier: Verdict("taken", tier=tier) for tier in ("A", "B", "C")}
+_QUANTISED = Verdict(
+    "refused", "DLA does not take Q/DQ nodes", "--int8 removes them and writes their scales to a calibration cache"
+)
+_BESIDE_SLICE = Verdict("refused", "before TensorRT 10, DLA takes no Reshape directly beside a Slice, Split or Concat")
+
+
+class DlaTarget:
+    """Says which nodes are expected to run on DLA. The others must still pass `parser`, to run on the GPU."""
+
+    def __init__(self, name: str, version: Version) -> None:
+        self.name = name
+        self.version = version
+        self.parser = TensorRtTarget(version)
+        self.keeps_functions = False  # a call would hide its layers from placement
+        older = [changes for first, changes in _BEFORE.items() if version < first]
+        self.limits = replace(Limits(), **{k: v for changes in (_CHIPS[name], *older) for k, v in changes.items()})
+
+    @property
+    def pins_by_name(self) -> bool:
+        """Whether this version's trtexec has --layerDeviceTypes."""
+        return self.version >= Version(8, 6, 0)
+
+    @property
+    def strongly_typed(self) -> bool:
+        """Whether the graph's types decide the precision, there being no --fp16 or --int8 in trtexec."""
+        return self.version.major >= 11
+
+    @property
+    def notices(self) -> list[str]:
+        """Where the rules are assumed, not known."""
+        if self.name == XAVIER and self.version >= Version(9, 0, 0):
+            return [f"Xavier stops at JetPack 5, with TensorRT 8.5; its limits are assumed for {self.version}."]
+        if self.version >= Version(10, 4, 0):
+            release = "11.4.1" if self.version == Version(11, 4, 0) else self.version  # 11.4.0 has no Jetson build
+            return [f"DLA's limits under TensorRT {release} are not known to us, so the rules of 10.3 were used."]
+        return []
+
+    def opset_for(self, model_opset: int) -> int:
+        return min(max(model_opset, _LOWEST_OPSET), _HIGHEST_OPSET)
+
+    def verdict(self, node: Node) -> Verdict:
+        """Whether DLA takes the node, whatever its neighbours are."""
+        if node.is_op("QuantizeLinear", "DequantizeLinear"):
+            return _QUANTISED
+        if node.domain or node.op not in RULES:
+            return Verdict("refused", "DLA has no such layer")
+        try:
+            return _TAKEN[judge(node, self.limits)]
+        except Decline as refusal:
+            return Verdict("refused", str(refusal))
+
+    def verdicts(self, graph: Graph) -> dict[Node, Verdict]:
+        """Every node's verdict, with the rules about neighbours, and the parser's where not even the GPU takes it."""
+        found = {node: self.verdict(node) for node in graph.nodes}
+        if not self.limits.reshape_beside_slice:
+            found |= {node: _BESIDE_SLICE for node in _reshapes_beside_slices(graph) if found[node].taken}
+        for node, verdict in found.items():
+            if not verdict.taken and verdict is not _QUANTISED and not (parsed := self.parser.verdict(node)).taken:
+                found[node] = parsed
+        return found
+
+
+def _reshapes_beside_slices(graph: Graph) -> list[Node]:
+    cuts = [node for node in graph.nodes if node.is_op("Slice", "Split", "Concat")]
+    read = {tensor for node in cuts for tensor in node.inputs}
+    written = {tensor for node in cuts for tensor in node.outputs}
+    reshapes = (node for node in graph.nodes if node.is_op("Reshape"))
+    return [node for node in reshapes if node.inputs[0] in written or node.outputs[0] in read]

@@ -1,0 +1,168 @@
+"""Where each node is expected to run, and the loadables that follow."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from operators.base import Graph, Node, Tensor
+from rewriter.targets import work
+from rewriter.targets.dla import DlaTarget
+from rewriter.targets.verdict import Verdict
+
+Device: TypeAlias = Literal["dla", "gpu", "edge", "constant"]
+
+_MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose", "Cast", "Concat", "Slice", "Split")
+_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
+
+SMALL_ISLAND = "DLA takes it, but it would be a small island between GPU layers"
+PAST_THE_LIMIT = "DLA takes it, but a core holds only {limit} loadables, and others do more work"
+
+
+@dataclass
+class Placement:
+    """A prediction. A pinned node's device is "gpu", and its verdict stays "taken"."""
+
+    device: dict[Node, Device]
+    verdicts: dict[Node, Verdict]
+    loadables: list[list[Node]]
+    pinned: list[Node] = field(default_factory=list)  # kept on the GPU by the trtexec command
+    pin_by_api: list[Node] = field(default_factory=list)  # better on the GPU, but only setDeviceType can say so
+    pin_reasons: dict[Node, str] = field(default_factory=dict)  # for the nodes of both lists
+
+    def on(self, device: Device) -> list[Node]:
+        return [node for node, where in self.device.items() if where == device]
+
+    @property
+    def gpu_layers(self) -> int:
+        return len(self.on("gpu"))
+
+    @property
+    def edge_layers(self) -> int:
+        return len(self.on("edge"))
+
+    @property
+    def doubtful(self) -> int:
+        """The tier C layers that the prediction leans on."""
+        return sum(self.verdicts[node].tier == "C" for node in self.on("dla"))
+
+    @property
+    def macs(self) -> int:
+        return sum(work.macs(node) for node, where in self.device.items() if where != "constant")
+
+
+def place(graph: Graph, target: DlaTarget, pin: bool = True) -> Placement:
+    """With `pin`, small islands and the loadables past the limit go to the GPU, as far as trtexec can say so."""
+    verdicts = target.verdicts(graph)
+    constant, edge = constant_nodes(graph), edge_nodes(graph)
+    device: dict[Node, Device] = {
+        node: "constant" if node in constant else "dla" if verdict.taken else "edge" if node in edge else "gpu"
+        for node, verdict in verdicts.items()
+    }
+    if not pin:
+        return Placement(device, verdicts, _loadables(device))
+    reasons = _worth_pinning(graph, device, target.limits.loadables)
+    pinned: list[Node] = []
+    by_api: list[Node] = []
+    for node in filter(reasons.__contains__, graph.nodes):
+        (pinned if target.pins_by_name and _can_be_named(node) else by_api).append(node)
+    device = _moved_to_gpu(device, pinned)
+    return Placement(device, verdicts, _loadables(device), pinned, by_api, reasons)
+
+
+def layer_name(node: Node) -> str:
+    """What TensorRT calls the node's layer."""
+    return node.name or f"node_of_{node.outputs[0].name}"
+
+
+def constant_nodes(graph: Graph) -> set[Node]:
+    """The nodes that depend on no input, which TensorRT computes while it builds."""
+    found: set[Node] = set()
+    known: set[Tensor] = set()
+    for node in graph.nodes:
+        fixed = all(tensor.data is not None or tensor in known for tensor in node.reads)
+        if (fixed and not node.is_op(*_RANDOM)) or (node.is_op("Shape", "Size") and node.inputs[0].is_static):
+            found.add(node)
+            known.update(node.outputs)
+    return found
+
+
+def edge_nodes(graph: Graph) -> set[Node]:
+    """The nodes that only move data between the model's inputs or outputs and the rest, whether DLA takes them or not."""
+    return {*entry_nodes(graph), *exit_nodes(graph)}
+
+
+def entry_nodes(graph: Graph) -> list[Node]:
+    """The edge nodes whose results are the model's inputs, rearranged."""
+    found, moved = [], set(graph.inputs)
+    for node in graph.nodes:
+        if node.is_op(*_MOVES) and all(tensor in moved or tensor.is_constant for tensor in node.reads):
+            found.append(node)
+            moved.update(node.outputs)
+    return found
+
+
+def exit_nodes(graph: Graph) -> list[Node]:
+    """The edge nodes whose results no layer computes with."""
+    found: list[Node] = []
+    computed_with: set[Tensor] = set()
+    for node in reversed(graph.nodes):
+        if node.is_op(*_MOVES) and computed_with.isdisjoint(node.outputs):
+            found.append(node)
+        else:
+            computed_with.update(node.reads)
+    return found[::-1]
+
+
+def _loadables(device: dict[Node, Device]) -> list[list[Node]]:
+    """The fewest pieces: each node runs in the earliest turn of its device that follows its operands.
+
+    Layers of different batch sizes cannot share a loadable, so each batch size takes turns as a device of its own.
+    """
+    gpu = 0
+    ready: dict[Tensor, tuple[int, int]] = {}  # the turn that wrote a tensor, and DLA's batch size or `gpu`
+    pieces: dict[tuple[int, int], list[Node]] = {}
+    for node, where in device.items():
+        if where == "constant":
+            continue
+        lane = node.outputs[0].dims[0] if where == "dla" else gpu
+        turn = 0 if lane == gpu else 1
+        for tensor in node.reads:
+            if tensor in ready:
+                their_turn, their_lane = ready[tensor]
+                turn = max(turn, their_turn + (their_lane != lane))
+        for tensor in node.outputs:
+            ready[tensor] = (turn, lane)
+        if lane != gpu:
+            pieces.setdefault((turn, lane), []).append(node)
+    return [pieces[key] for key in sorted(pieces)]
+
+
+def _worth_pinning(graph: Graph, device: dict[Node, Device], limit: int) -> dict[Node, str]:
+    computing = [node for node, where in device.items() if where == "gpu"]
+    from_gpu = {tensor for node in computing for tensor in node.writes}
+    to_gpu = {tensor for node in computing for tensor in node.reads}
+    consumers, results = graph.consumers(), set(graph.outputs)
+
+    def is_stranded(piece: list[Node]) -> bool:
+        inside = set(piece)
+        written = {tensor for node in piece for tensor in node.writes}
+        entering = {tensor for node in piece for tensor in node.reads} - written
+        leaving = {x for x in written if x in results or not inside.issuperset(consumers.get(x, ()))}
+        return bool(entering & from_gpu and leaving & to_gpu) and work.is_small_island(piece, entering | leaving)
+
+    reasons = {node: SMALL_ISLAND for piece in _loadables(device) if is_stranded(piece) for node in piece}
+    past_the_limit = PAST_THE_LIMIT.format(limit=limit)
+    while len(pieces := _loadables(_moved_to_gpu(device, reasons))) > limit:
+        pieces.sort(key=lambda piece: sum(map(work.operations, piece)), reverse=True)
+        reasons |= {node: past_the_limit for piece in pieces[limit:] for node in piece}
+    return reasons
+
+
+def _moved_to_gpu(device: dict[Node, Device], nodes: Iterable[Node]) -> dict[Node, Device]:
+    return device | dict.fromkeys(nodes, "gpu")
+
+
+def _can_be_named(node: Node) -> bool:
+    """trtexec splits its list at commas, strips single quotes, and reads an asterisk as a wildcard."""
+    name = layer_name(node)
+    return name.isprintable() and not any(character in name for character in ",'*")

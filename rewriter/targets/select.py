@@ -1,0 +1,27 @@
+"""From the user's options to a target."""
+
+from rewriter.errors import InputError
+from rewriter.targets.dla import ORIN, XAVIER, DlaTarget
+from rewriter.targets.tensorrt import TensorRtTarget
+from rewriter.targets.version import Version
+
+_DEFAULT_VERSIONS = {ORIN: "10.3", XAVIER: "8.5", "tensorrt": "10.3"}
+_WITHOUT_JETSON_DLA = {
+    **{(11, minor): "has no DLA" for minor in range(4)},
+    (11, 5): "has no DLA on Jetson or DRIVE",
+}
+
+
+def select_target(name: str, trt_version: str | None = None, jetpack: str | None = None) -> DlaTarget | TensorRtTarget:
+    if name not in _DEFAULT_VERSIONS:
+        raise InputError(f"there is no target {name!r}. Choose one of {', '.join(_DEFAULT_VERSIONS)}.")
+    if trt_version and jetpack:
+        raise InputError("--trt-version and --jetpack both say which TensorRT the board has. Give only one.")
+    version = Version.of_jetpack(jetpack) if jetpack else Version.parse(trt_version or _DEFAULT_VERSIONS[name])
+    if name == "tensorrt":
+        return TensorRtTarget(version)
+    if lack := _WITHOUT_JETSON_DLA.get((version.major, version.minor)):
+        raise InputError(
+            f"TensorRT {version} {lack}. Use 10.x or 11.4.1 on the board, or --target tensorrt to run on the GPU."
+        )
+    return DlaTarget(name, version)

@@ -1,0 +1,57 @@
+"""How much a layer computes, and when that is too little to be worth a trip to DLA."""
+
+import math
+from collections.abc import Iterable
+
+from operators.base import Decline, Node, Tensor
+
+# Every value that crosses between the GPU and DLA is written out, reformatted and read back.
+_OPERATIONS_PER_CROSSING_VALUE = 8
+
+
+def macs(node: Node) -> int:
+    """The multiply-accumulates of a convolution, a matrix product or a recurrence; 0 where shapes are open."""
+    try:
+        return 0 if node.domain else _macs(node)
+    except Decline:
+        return 0
+
+
+def _macs(node: Node) -> int:
+    inputs = node.inputs
+    match node.op:
+        case "Conv" | "DeformConv":
+            return node.outputs[0].size * math.prod(inputs[1].dims[1:])
+        case "ConvTranspose":
+            return inputs[0].size * math.prod(inputs[1].dims[1:])
+        case "MatMul":
+            return node.outputs[0].size * inputs[0].length(-1)
+        case "Gemm":
+            return node.outputs[0].size * inputs[0].length(0 if node["transA"] else -1)
+        case "RNN" | "GRU" | "LSTM":
+            return math.prod(inputs[0].dims[:2]) * (inputs[1].size + inputs[2].size)
+        case "Attention":
+            keys = inputs[1].length(-2) + (past.length(-2) if (past := node.optional(4)) else 0)
+            return (inputs[0].size + node.outputs[0].size) * keys
+        case "Einsum" if len(inputs) > 1 and "." not in node["equation"]:
+            terms = node["equation"].replace(" ", "").partition("->")[0].split(",")
+            lengths = {a: n for term, x in zip(terms, inputs, strict=False) for a, n in zip(term, x.dims, strict=False)}
+            return math.prod(lengths.values())
+    return 0
+
+
+def operations(node: Node) -> int:
+    """Its multiply-accumulates, or else one operation for each value that it writes."""
+    if node.members:
+        return sum(map(operations, node.members))
+    return macs(node) or _values(node.writes)
+
+
+def is_small_island(nodes: Iterable[Node], crossing: Iterable[Tensor]) -> bool:
+    """Whether these nodes do too little work for the tensors that enter and leave them."""
+    moved = _values(tensor for tensor in set(crossing) if not tensor.is_constant)
+    return sum(map(operations, nodes)) < _OPERATIONS_PER_CROSSING_VALUE * moved
+
+
+def _values(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.size for tensor in tensors if tensor.is_static)
