@@ -1,4 +1,4 @@
-"""`rewrite` and `check`."""
+"""`rewrite` and `check`. Their keyword arguments are the command's options."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -6,11 +6,13 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from rewriter import checks
+from rewriter.errors import CheckError, InputError
 from rewriter.model.export import to_proto
 from rewriter.model.save import save
-from rewriter.pipeline import Request, StrPath, plan
+from rewriter.pipeline import Inputs, Request, StrPath, plan, progress
+from rewriter.report.files import report_paths, write_reports
 from rewriter.results import Report
-from rewriter.targets.select import select_target
 
 
 def rewrite(
@@ -25,21 +27,68 @@ def rewrite(
     all_dla: bool = False,
     only: Iterable[str] = (),
     skip: Iterable[str] = (),
-    load_inputs: object = None,
+    load_inputs: Inputs | None = None,
+    strict: bool = False,
     verify: bool = True,
+    backends: Sequence[str] = (),
+    build: bool = False,
+    reports: Iterable[StrPath] = (),
 ) -> Report:
-    request = Request(
-        source=model,
-        target=select_target(target, trt_version, jetpack),
-        version_assumed=not (trt_version or jetpack),
-        input_shapes=input_shapes or {},
-        exact=exact,
-        all_dla=all_dla,
-        only=only,
-        skip=skip,
-    )
+    """Rewrite a model for the target, verify the result, and write it to `output` if that is given.
+
+    The result is also in the report's `model`; a ModelProto that is passed in is not changed. Raises CheckError if a
+    check fails, and InputError for bad input. In both cases no model is written.
+    """
+    request = Request(model, target, trt_version, jetpack, input_shapes or {}, exact, all_dla, only, skip, load_inputs)
+    if backends and not verify:
+        raise InputError("--backend says where to compare, and --no-verify says not to. Give only one.")
+    reports = report_paths(reports, spare=(model, output, load_inputs))
+    checks.require_tools(backends, build)
+
     planned = plan(request, "rewrite")
     result = to_proto(planned.model)
+    report = replace(
+        planned.report,
+        verification=checks.verification(planned, result, backends) if verify else None,
+        build=checks.build(result, planned.input_shapes) if build else None,
+    )
+    report = checks.judged(report, strict)
+    if not report.passed:
+        write_reports(report, reports)
+        raise CheckError(report)
+
+    progress("Writing")
+    report = replace(report, model=result.proto, output=None if output is None else str(output))
+    write_reports(report, reports)  # first, since no model may be written if they cannot be
     if output is not None:
         save(result, Path(output))
-    return replace(planned.report, model=result.proto, output=output and str(output))
+    return report
+
+
+def check(
+    model: StrPath | ModelProto,
+    *,
+    target: str = "dla-orin",
+    trt_version: str | None = None,
+    jetpack: str | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    exact: bool = False,
+    all_dla: bool = False,
+    only: Iterable[str] = (),
+    skip: Iterable[str] = (),
+    load_inputs: Inputs | None = None,
+    build: bool = False,
+    reports: Iterable[StrPath] = (),
+) -> Report:
+    """What the target refuses of a model as it is, and what `rewrite` would do about it.
+
+    The report has `passed` if nothing is refused, edge layers aside. Raises InputError for bad input.
+    """
+    request = Request(model, target, trt_version, jetpack, input_shapes or {}, exact, all_dla, only, skip, load_inputs)
+    reports = report_paths(reports, spare=(model, load_inputs))
+    checks.require_tools((), build)
+    planned = plan(request, "check")
+    built = checks.build(planned.original, planned.input_shapes) if build else None
+    report = checks.judged(replace(planned.report, build=built), strict=False)
+    write_reports(report, reports)
+    return report

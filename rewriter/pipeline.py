@@ -1,14 +1,14 @@
 """Load, prepare, rewrite, place: the steps that `rewrite` and `check` share."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from onnx import ModelProto
 
-from operators.base import Graph
+from operators.base import Graph, Node, bounds
 from rewriter import selection
 from rewriter.driver.policy import Policy
 from rewriter.driver.run import run
@@ -16,29 +16,36 @@ from rewriter.model.load import ModelFile, load
 from rewriter.model.names import assign_names
 from rewriter.model.prepare import Model, prepare
 from rewriter.report import findings
-from rewriter.results import Prediction, Report
+from rewriter.report.wording import sample
+from rewriter.results import Prediction, Report, Rewrite
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import place
+from rewriter.targets.select import select_target
 from rewriter.targets.tensorrt import TensorRtTarget
+from rewriter.verify.inputs import Feed, load_inputs
+from rewriter.verify.ranges import observe
 
 StrPath: TypeAlias = str | PathLike[str]
+Inputs: TypeAlias = StrPath | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Target: TypeAlias = DlaTarget | TensorRtTarget
 
 progress = logging.getLogger("rewriter").info
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Request:
     """What decides the result."""
 
     source: StrPath | ModelProto
-    target: Target
-    version_assumed: bool
+    target: str
+    trt_version: str | None
+    jetpack: str | None
     input_shapes: Mapping[str, Sequence[int]]
     exact: bool
     all_dla: bool
     only: Iterable[str]
     skip: Iterable[str]
+    inputs: Inputs | None
 
 
 @dataclass(frozen=True)
@@ -46,12 +53,15 @@ class Plan:
     """A rewritten model, not yet verified or written."""
 
     original: ModelFile
+    prepared: Model
     model: Model
+    input_shapes: Mapping[str, Sequence[int]]  # as given or pinned
+    feeds: Sequence[Feed] | None
     report: Report
 
 
 def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
-    target = request.target
+    target = select_target(request.target, request.trt_version, request.jetpack)
     progress("Loading")
     original = load(request.source)
     policy = _policy(request, original)
@@ -62,28 +72,33 @@ def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
         static=isinstance(target, DlaTarget),
         keep_functions=target.keeps_functions,
     )
+    shapes = {**request.input_shapes, **{x.name: x.dims for x in model.graph.inputs if x.is_static}}
+    feeds = None if request.inputs is None else load_inputs(request.inputs, original, shapes)
+    observed = _observe(model.graph, original, feeds) if feeds and isinstance(target, DlaTarget) else []
     before, old_layers = _predict(model.graph, target, pin=False)
     progress("Rewriting")
     outcome = run(model.graph, target, policy, target.opset_for(model.opset))
     assign_names(outcome.graph)
     after, new_layers = _predict(outcome.graph, target, pin=True)
+    rewrites = findings.rewrites(old_layers, new_layers)
+    notices = [*model.notices, *_target_notices(target, outcome.graph), *_range_notices(observed, rewrites)]
     report = Report(
         kind=kind,
         passed=True,
         failures={},
-        source=original.path and str(original.path),
+        source=str(original.path) if original.path else None,
         output=None,
         target=target.name,
         trt_version=str(target.version),
-        version_assumed=request.version_assumed,
+        version_assumed=not (request.trt_version or request.jetpack),
         before=before,
         after=after,
-        rewrites=findings.rewrites(old_layers, new_layers),
+        rewrites=rewrites,
         approximations=findings.approximations(outcome.graph),
         left=findings.leftovers(new_layers, outcome),
-        notices=tuple(model.notices),
+        notices=tuple(notices),
     )
-    return Plan(original, model.with_graph(outcome.graph), report)
+    return Plan(original, model, model.with_graph(outcome.graph), shapes, feeds, report)
 
 
 def _policy(request: Request, original: ModelFile) -> Policy:
@@ -106,3 +121,28 @@ def _predict(graph: Graph, target: Target, pin: bool) -> tuple[Prediction, findi
     if isinstance(target, DlaTarget):
         return findings.predict_dla(place(graph, target, pin), graph)
     return findings.predict_parser(graph, target)
+
+
+def _observe(graph: Graph, original: ModelFile, feeds: Sequence[Feed]) -> list[Node]:
+    """Record the ranges that real inputs give where a rewrite needs one. Returns the nodes that may rest on them."""
+    wanted = {tensor.name: tensor for tensor in bounds.wanted_ranges(graph)}
+    progress("Measuring ranges")
+    for name, (low, high) in observe(original, feeds, wanted).items():
+        bounds.observe(wanted[name], low, high)
+    seen = {tensor for tensor in wanted.values() if tensor.bounds.observed}
+    return [
+        node for node in graph.nodes if node.is_op("Div", "Reciprocal", "Log", "Pow") and seen.intersection(node.inputs)
+    ]
+
+
+def _range_notices(observed: Sequence[Node], rewrites: Sequence[Rewrite]) -> Iterator[str]:
+    resting = {node.label for node in observed}
+    if names := [item.node for item in rewrites if item.node in resting]:
+        yield (
+            f"The rewrite of {sample(names)} holds on the range that --load-inputs showed, widened {bounds.MARGIN:g} "
+            "times. Outside it the result may be wrong."
+        )
+
+
+def _target_notices(target: Target, graph: Graph) -> list[str]:
+    return [*target.notices, *target.parser.notices(graph)] if isinstance(target, DlaTarget) else target.notices(graph)

@@ -1,8 +1,34 @@
 """onnx-rewrite check"""
 
+from pathlib import Path
+from typing import Any
+
 import click
 
+from rewriter.cli import options
+from rewriter.cli.progress import progress
 
-@click.command()
-def command() -> None:
-    """Show what the target refuses and what can be rewritten."""
+
+@click.command(short_help="Show what the target refuses and what can be rewritten.")
+@click.argument("model", metavar="MODEL.onnx", type=options.PATH)
+@options.target_options
+@options.input_shape
+@options.policy_options
+@options.load_inputs
+@options.build
+@options.report
+@click.pass_obj
+def command(args: list[str], /, model: Path, **settings: Any) -> None:
+    """Show what the target refuses, what a rewrite would do about it, and what would be left. Writes no model.
+
+    Exits 1 if the target refuses a layer of the model as it is. Edge layers do not count.
+    """
+    from rewriter.api import check
+    from rewriter.report.terminal import show_check
+
+    with progress():
+        report = check(model, **settings)
+    result = model.with_name(f"{model.stem}.rewritten.onnx")
+    show_check(report, options.command_line([*args[1:], str(result)]))
+    if not report.passed:
+        raise SystemExit(1)

@@ -1,6 +1,8 @@
 """Options that several commands share. Each is named as the keyword argument that it becomes."""
 
-from collections.abc import Callable
+import os
+import shlex
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -69,3 +71,17 @@ policy_options = together(
     click.option("--only", metavar="OP", multiple=True, help="Rewrite only this operator. Repeatable."),
     click.option("--skip", metavar="OP_OR_NODE", multiple=True, help="Leave this operator or node alone. Repeatable."),
 )
+build = click.option("--build", is_flag=True, help="Also parse and build with the TensorRT that is installed.")
+
+
+def command_line(args: Iterable[str]) -> str:
+    """Our command with these arguments, to be pasted into a shell."""
+    return " ".join(["onnx-rewrite", *map(_quoted, args)])
+
+
+def _quoted(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    return (
+        "$'" + "".join(chr(byte) if bytes([byte]).isalnum() else f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+    )

@@ -7,6 +7,7 @@ import click
 
 from rewriter.cli import options
 from rewriter.cli.progress import progress
+from rewriter.errors import CheckError
 
 
 @click.command(hidden=True)
@@ -15,11 +16,26 @@ from rewriter.cli.progress import progress
 @options.target_options
 @options.input_shape
 @options.policy_options
-@click.option("--no-verify", "verify", flag_value=False, default=True, help="Skip the comparison.")
-def command(model: Path, output: Path, **settings: Any) -> None:
+@click.option("--strict", is_flag=True, help="Fail if a layer is left on the GPU, or the result was not verified.")
+@options.load_inputs
+@options.backend
+@options.build
+@click.option("--no-verify", is_flag=True, help="Skip the comparison.")
+@options.report
+@click.pass_obj
+def command(args: list[str], /, model: Path, output: Path, no_verify: bool, **settings: Any) -> None:
     """Rewrite a model, verify the result and report."""
     from rewriter.api import rewrite
+    from rewriter.report.terminal import show_rewrite
 
-    with progress():
-        report = rewrite(model, output, **settings)
-    print(report)
+    try:
+        with progress():
+            report = rewrite(model, output, verify=not no_verify, **settings)
+    except CheckError as error:
+        comparison = error.report.verification
+        blamed = comparison.divergence.skip if comparison and comparison.divergence else ()
+        skips = [word for node in blamed for word in ("--skip", node)]
+        end = args.index("--") if "--" in args else len(args)
+        show_rewrite(error.report, options.command_line([*args[:end], *skips, *args[end:]]) if skips else None)
+        raise SystemExit(1) from None
+    show_rewrite(report)

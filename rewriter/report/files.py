@@ -18,12 +18,15 @@ from rewriter.verify.results import Comparison
 SCHEMA = 1  # rises when a field goes or changes its meaning, not when one is added
 
 
-def report_paths(paths: Iterable[str | PathLike[str]]) -> list[Path]:
-    """Check the names before the work is done."""
+def report_paths(paths: Iterable[str | PathLike[str]], spare: Iterable[object] = ()) -> list[Path]:
+    """Check the names before the work is done. No report may take the place of a file in `spare`."""
+    taken = {Path(item).resolve() for item in spare if isinstance(item, str | PathLike)}
     checked = [Path(path) for path in ([paths] if isinstance(paths, str | PathLike) else paths)]
     for path in checked:
         if path.suffix.lower() not in _FORMATS:
             raise InputError(f"--report {path}: the format is not known. End the name in .json, .html or .xml.")
+        if path.resolve() in taken:
+            raise InputError(f"--report {path}: this run needs that file for something else. Choose another name.")
     return checked
 
 

@@ -4,12 +4,10 @@ from operators.base import Graph, Node
 from operators.registry import all_operators
 from rewriter.driver.policy import Outcome
 from rewriter.results import Approximation, Device, Layer, Leftover, Prediction, Rewrite
-from rewriter.targets.placement import Placement
+from rewriter.targets.placement import Placement, layer_name
 from rewriter.targets.tensorrt import TensorRtTarget
-from rewriter.targets.verdict import TAKEN, Verdict
+from rewriter.targets.verdict import Verdict
 from rewriter.targets.work import macs
-
-_PINNED = Verdict("taken", "DLA would take it, but its piece does not pay for a loadable")
 
 Layers = dict[Node, Layer]
 
@@ -19,7 +17,7 @@ def predict_dla(placement: Placement, graph: Graph) -> tuple[Prediction, Layers]
     pinned = set(placement.pinned)
     layers = {}
     for node in graph.nodes:
-        verdict = _PINNED if node in pinned else placement.verdicts.get(node, TAKEN)
+        verdict = Verdict("taken", placement.pin_reasons[node]) if node in pinned else placement.verdicts[node]
         layers[node] = _layer(node, verdict, placement.device[node], loadable.get(node))
     prediction = Prediction(
         layers=sum(layer.device != "constant" for layer in layers.values()),
@@ -29,14 +27,14 @@ def predict_dla(placement: Placement, graph: Graph) -> tuple[Prediction, Layers]
         loadables=len(placement.loadables),
         doubtful=placement.doubtful,
         macs=placement.macs,
-        pinned=tuple(node.label for node in placement.pinned),
+        pinned=tuple(map(layer_name, placement.pinned)),
         nodes=tuple(layers.values()),
     )
     return prediction, layers
 
 
 def predict_parser(graph: Graph, target: TensorRtTarget) -> tuple[Prediction, Layers]:
-    layers = {node: _layer(node, target.verdict(node), "gpu", None) for node in graph.walk()}
+    layers = {node: _layer(node, verdict, "gpu", None) for node, verdict in target.verdicts(graph).items()}
     prediction = Prediction(
         layers=len(layers),
         gpu_layers=len(layers),

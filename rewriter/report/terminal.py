@@ -89,13 +89,13 @@ def _approximations(report: Report) -> Iterator[Row]:
 
 def _left(groups: Sequence[Leftover], most: int | None) -> Iterator[Row]:
     for left in groups[:most]:
-        yield "Left", "yellow", f"{len(left.nodes):,} {left.op} ({_sample(left.nodes)}): {wording.why_left(left)}"
+        yield (
+            "Left",
+            "yellow",
+            f"{len(left.nodes):,} {left.op} ({wording.sample(left.nodes)}): {wording.why_left(left)}",
+        )
     if most and (rest := [left.op for left in groups[most:] for _ in left.nodes]):
         yield "Left", "yellow", f"{wording.tally(rest, _MOST_KINDS)}: `onnx-rewrite check` gives every reason."
-
-
-def _sample(names: Sequence[str]) -> str:
-    return names[0] + (", ..." if len(names) > 1 else "")
 
 
 def _notices(report: Report) -> Iterator[Row]:
@@ -143,6 +143,6 @@ def _refused(report: Report) -> Table | None:
     for heading in ("refused", "why", "rewritten"):
         table.add_column(heading, overflow="fold")
     for (op, reason, outcome), names in sorted(groups.items(), key=lambda group: -len(group[1])):
-        why = text(reason).append("\n").append(text(_sample(names), "dim"))
+        why = text(reason).append("\n").append(text(wording.sample(names), "dim"))
         table.add_row(f"{len(names):,}", text(op), why, text(outcome, "yellow" if outcome == "no" else "green"))
     return table if groups else None

@@ -1,7 +1,7 @@
 """The sentences and figures that the terminal and the HTML page share."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from rewriter.report.console import counted
 from rewriter.results import Approximation, Leftover, Prediction, Report
@@ -52,11 +52,15 @@ def outlook(report: Report, prediction: Prediction) -> str:
 
 
 def tally(names: Iterable[str], most: int | None = None) -> str:
-    """ "19 HardSwish, 9 Gemm", the commonest first."""
+    """How many there are of each name, the commonest first."""
     counts = Counter(names).most_common()
     shown = [f"{count:,} {name}" for name, count in counts[:most]]
     rest = sum(count for _, count in counts[len(shown) :])
     return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
+
+
+def sample(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
 def accuracy(used: Approximation) -> str:
@@ -67,3 +71,7 @@ def why_left(left: Leftover) -> str:
     declined = left.declined if left.declined != left.reason else ""
     parts = (left.reason, declined and f"Not rewritten: {declined}", left.remedy and f"Remedy: {left.remedy}")
     return ". ".join(part.rstrip(".") for part in parts if part) + "."
+
+
+def board(report: Report) -> list[tuple[str, str]]:
+    return []

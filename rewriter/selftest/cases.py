@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -11,8 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from operators.base import Array, Case, Input, Operator, schemas
 from operators.base.builder import OPSET
 from operators.base.case import CaseInput
-
-Feed = dict[str, Array]
+from rewriter.verify.inputs import Feed
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
@@ -38,9 +37,10 @@ def build_case(operator: Operator, case: Case) -> tuple[onnx.ModelProto, Feed]:
     return onnx.shape_inference.infer_shapes(model), feed
 
 
-def declare_outputs(model: onnx.ModelProto, results: Sequence[Array]) -> None:
+def declare_outputs(model: onnx.ModelProto, results: Mapping[str, object]) -> None:
     """Give the outputs that shape inference could not type the types that a run gave."""
-    for value, result in zip(model.graph.output, results, strict=True):
+    for value in model.graph.output:
+        result = results[value.name]
         if isinstance(result, np.ndarray) and not value.type.tensor_type.HasField("shape"):
             value.type.CopyFrom(_type_of(result))
 

@@ -10,13 +10,17 @@ from typing import Any
 import numpy as np
 import onnx
 
-from operators.base import Array, Case, Operator, Serves
+from operators.base import Case, Operator, Serves
 from rewriter.api import rewrite
+from rewriter.model.load import ModelFile
 from rewriter.model.save import write_atomically
 from rewriter.results import Report
-from rewriter.selftest.cases import Feed, build_case, declare_outputs, describe, embed
+from rewriter.selftest.cases import build_case, declare_outputs, describe, embed
+from rewriter.verify.inputs import Feed
+from rewriter.verify.runners import Outputs, RunError, open_runner
+from rewriter.verify.tolerance import SINGLE, arrays, default_tolerance, scaled_error
 
-_EXACT, _APPROXIMATE, _HALF = 1e-4, 2e-3, 2e-2  # tolerances, of |difference| / (|expected| + the output's typical size)
+_EXACT, _APPROXIMATE = 2e-4, SINGLE.rtol  # the largest `scaled_error` allowed
 
 
 class _Fault(Exception):
@@ -76,7 +80,7 @@ def _try(
     case: Case,
     model: onnx.ModelProto,
     feed: Feed,
-    expected: list[Array],
+    expected: Outputs,
     trial: Trial,
     must_apply: bool,
 ) -> None:
@@ -91,12 +95,13 @@ def _try(
         _check_taken(operator, report, must_apply)
     elif must_apply:
         _check_declined(case.declined_for, report)
-    for value, want, got in zip(model.graph.output, expected, _run(result, feed), strict=True):
-        error = _error(want, got)
-        trial.error = max(trial.error, error)
-        is_half = any(np.asarray(array).dtype == np.float16 for array in (want, *feed.values()))
-        tolerance = _HALF if is_half else _APPROXIMATE if report.approximations else _EXACT
-        _demand(error <= tolerance, f"{value.name} differs by {error:.1e}, above {tolerance:.0e}")
+    tolerance = max(_APPROXIMATE if report.approximations else _EXACT, _coarse_tolerance(model))
+    results = arrays(_run(result, feed))
+    for name, want in arrays(expected).items():
+        got = results[name]
+        _demand((got.dtype, got.shape) == (want.dtype, want.shape), f"{name} is {got.dtype}{list(got.shape)}")
+        trial.error = max(trial.error, error := scaled_error(want, got))
+        _demand(error <= tolerance, f"{name} differs by {error:.1e}, above {tolerance:.0e}")
     again = rewrite(result, **options)
     _demand(again.model == result, f"a second rewrite changes the result: {_changes(again)}")
 
@@ -105,6 +110,12 @@ def _options(operator: Operator, case: Case, feed: Feed) -> dict[str, Any]:
     target = "dla-orin" if Serves.DLA in operator.serves else "tensorrt"
     options = {"target": target, "all_dla": operator.costly, "verify": False} | case.options
     return options | {"load_inputs": [feed]} if options.get("load_inputs") is True else options
+
+
+def _coarse_tolerance(model: onnx.ModelProto) -> float:
+    """What a model that computes in 16 bits is allowed, and 0 for any other."""
+    tolerance = default_tolerance(model)
+    return 0.0 if tolerance == SINGLE else tolerance.rtol
 
 
 def _demand(condition: object, fault: str) -> None:
@@ -147,33 +158,13 @@ def _changes(report: Report) -> str:
     return ", ".join(f"{item.op} {item.node}" for item in report.rewrites[:5]) or "names, order or metadata"
 
 
-def _run(model: onnx.ModelProto, feed: Feed) -> list[Array]:
-    import onnxruntime as ort
-
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
+def _run(model: onnx.ModelProto, feed: Feed) -> Outputs:
+    """On ONNX Runtime or, where that cannot run the model, on ONNX's interpreter."""
+    file = ModelFile(model, None)
     try:
-        return list(ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(None, feed))
-    except Exception as refusal:
-        from onnx.reference import ReferenceEvaluator
-
+        return open_runner(file).infer(feed)
+    except RunError as refusal:
         try:
-            with np.errstate(all="ignore"):
-                return list(ReferenceEvaluator(model).run(None, feed))
-        except Exception as error:
-            raise _Fault(f"neither ONNX Runtime ({refusal}) nor the reference ({error!r}) runs it") from error
-
-
-def _error(want: Array, got: Array) -> float:
-    want, got = np.asarray(want), np.asarray(got)
-    _demand((want.shape, want.dtype) == (got.shape, got.dtype), f"{got.dtype}{got.shape} for {want.dtype}{want.shape}")
-    if want.dtype.kind in "biuOU":
-        return 0.0 if np.array_equal(want, got) else np.inf
-    want, got = want.astype(np.float64), got.astype(np.float64)
-    finite = np.isfinite(want)
-    if not np.array_equal(want[~finite], got[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
-        return np.inf
-    want, got = want[finite], got[finite]
-    typical = float(np.abs(want).mean()) if want.any() else 1.0
-    return float((np.abs(got - want) / (np.abs(want) + typical)).max(initial=0))
+            return open_runner(file, "reference").infer(feed)
+        except RunError as error:
+            raise _Fault(f"neither ONNX Runtime ({refusal}) nor the reference ({error}) runs it") from error

@@ -1,0 +1,60 @@
+"""The checks that decide whether a run passes. They only judge, and never change the result."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from rewriter.model.load import ModelFile
+from rewriter.pipeline import Plan, progress
+from rewriter.report import wording
+from rewriter.report.console import counted
+from rewriter.results import Report
+from rewriter.verify.results import Build, Comparison
+from rewriter.verify.runners import require_backends
+
+
+def require_tools(backends: Sequence[str], build: bool) -> None:
+    """Fail before the work is done if a backend or TensorRT is missing."""
+    require_backends(backends)
+    if build:
+        from rewriter.verify.build import require_tensorrt
+
+        require_tensorrt()
+
+
+def verification(plan: Plan, result: ModelFile, backends: Sequence[str]) -> Comparison:
+    from rewriter.verify.verification import verify
+
+    progress("Verifying")
+    return verify(
+        plan.original,
+        result,
+        feeds=plan.feeds,
+        input_shapes=plan.input_shapes,
+        backends=backends,
+        fp16=wording.is_dla(plan.report),
+        graphs=(plan.prepared.graph, plan.model.graph),
+    )
+
+
+def build(file: ModelFile, input_shapes: Mapping[str, Sequence[int]]) -> Build:
+    from rewriter.verify.build import build
+
+    progress("Building with TensorRT")
+    return build(file, input_shapes)
+
+
+def judged(report: Report, strict: bool) -> Report:
+    failures = {}
+    if report.kind == "check" and report.before.refused_layers:
+        failures["placement"] = f"As it is, the model {wording.outlook(report, report.before)}."
+    if strict and (left := sum(len(group.nodes) for group in report.left)):
+        where = "left on the GPU" if wording.is_dla(report) else "that TensorRT is not known to take"
+        failures["placement"] = f"--strict: {counted(left, 'layer')} {where}."
+    comparison = report.verification
+    if comparison and comparison.status == "failed":
+        failures["verification"] = comparison.summary
+    elif strict and not (comparison and comparison.passed):
+        failures["verification"] = "--strict: the result was not verified in full."
+    if report.build and not report.build.built:
+        failures["build"] = report.build.summary
+    return replace(report, passed=not failures, failures=failures)

@@ -1,0 +1,89 @@
+"""The HTML report: one file that needs no network."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import PurePath
+from typing import NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from rewriter.report import wording
+from rewriter.report.console import counted, printable
+from rewriter.results import Layer, Prediction, Report
+from rewriter.verify.results import Comparison
+
+
+class Stretch(NamedTuple):
+    """Layers that follow one another on one device."""
+
+    kind: str
+    loadable: int | None
+    start: int
+    layers: int
+    macs: int
+    span: str
+
+
+def render(result: Report | Comparison) -> str:
+    environment = Environment(
+        loader=PackageLoader("rewriter.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.globals.update(wording=wording, counted=counted)
+    if isinstance(result, Comparison):
+        return environment.get_template("comparison.html.j2").render(comparison=result)
+    sides = {"before": result.before, "after": result.after}
+    return environment.get_template("report.html.j2").render(
+        report=result,
+        comparison=result.verification,
+        title=PurePath(result.source or "model").name,
+        stretches={side: list(_stretches(result, prediction)) for side, prediction in sides.items()},
+        loadables=list(_loadables(result.after)),
+        rows={side: list(_rows(result, side, prediction)) for side, prediction in sides.items()},
+    )
+
+
+def _shown(prediction: Prediction) -> list[Layer]:
+    return [layer for layer in prediction.nodes if layer.device != "constant"]
+
+
+def _kind(report: Report, layer: Layer) -> str:
+    if not wording.is_dla(report):
+        return layer.verdict
+    return "pinned" if layer.device == "gpu" and layer.verdict == "taken" else layer.device
+
+
+def _stretch(kind: str, loadable: int | None, start: int, layers: list[Layer]) -> Stretch:
+    span = layers[0].name if len(layers) == 1 else f"{layers[0].name} to {layers[-1].name}"
+    return Stretch(kind, loadable, start, len(layers), sum(layer.macs for layer in layers), span)
+
+
+def _stretches(report: Report, prediction: Prediction) -> Iterator[Stretch]:
+    start = 0
+    for (kind, loadable), layers in groupby(_shown(prediction), lambda layer: (_kind(report, layer), layer.loadable)):
+        yield (stretch := _stretch(kind, loadable, start, list(layers)))
+        start += stretch.layers
+
+
+def _loadables(prediction: Prediction) -> Iterator[Stretch]:
+    on_dla = sorted((layer for layer in prediction.nodes if layer.loadable), key=lambda layer: layer.loadable or 0)
+    for number, layers in groupby(on_dla, lambda layer: layer.loadable):
+        yield _stretch("dla", number, 0, list(layers))
+
+
+def _rows(report: Report, side: str, prediction: Prediction) -> Iterator[list[str]]:
+    """The cells of the node table: name, type, kind, place, reason and rewrite."""
+    story = {name: f"Not rewritten: {left.declined}" for left in report.left if left.declined for name in left.nodes}
+    if side == "before":
+        for item in report.rewrites:
+            made = f"{' › '.join(item.operators)}: {counted(item.layers, 'layer')}"  # noqa: RUF001
+            story[item.node] = made if item.layers else "merged away"
+    for layer in _shown(prediction):
+        place = f"loadable {layer.loadable}, tier {layer.tier}" if layer.loadable else ""
+        reason = ". ".join(filter(None, (layer.reason, layer.remedy)))
+        rewrite = story.get(layer.name) or (f"from {layer.origin}" if layer.origin else "")
+        yield [printable(cell) for cell in (layer.name, layer.op, _kind(report, layer), place, reason, rewrite)]
