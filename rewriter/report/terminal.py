@@ -20,7 +20,9 @@ def show_rewrite(report: Report, retry: str | None = None) -> None:
     """`retry` is a command that may get past a failed check."""
     out = console()
     _show_head(out, report)
-    _show_rows(out, [*_changes(report), *_left(report.left, _MOST_GROUPS), *_notices(report), *_evidence(report)])
+    rows = [*_changes(report), *_left(report.left, _MOST_GROUPS), *_notices(report), *_numbers(report), *_build(report)]
+    said = {line for _, _, line in rows}
+    _show_rows(out, [*rows, *(("Failed", "red", line) for line in report.failures.values() if line not in said)])
     out.print()
     if report.passed:
         _show_line(out, f"Wrote {report.output}, which {wording.outlook(report, report.after)}.", "bold green")
@@ -36,7 +38,7 @@ def show_check(report: Report, rewrite: str) -> None:
     if refused := _refused(report):
         out.print(refused)
         out.print()
-    if rows := [*_approximations(report), *_left(report.left, None), *_notices(report)]:
+    if rows := [*_approximations(report), *_left(report.left, None), *_notices(report), *_build(report)]:
         _show_rows(out, rows)
         out.print()
     style = "bold green" if report.passed else "bold red"
@@ -89,11 +91,8 @@ def _approximations(report: Report) -> Iterator[Row]:
 
 def _left(groups: Sequence[Leftover], most: int | None) -> Iterator[Row]:
     for left in groups[:most]:
-        yield (
-            "Left",
-            "yellow",
-            f"{len(left.nodes):,} {left.op} ({wording.sample(left.nodes)}): {wording.why_left(left)}",
-        )
+        which = f"{len(left.nodes):,} {left.op} ({wording.sample(left.nodes)})"
+        yield "Left", "yellow", f"{which}: {wording.why_left(left)}"
     if most and (rest := [left.op for left in groups[most:] for _ in left.nodes]):
         yield "Left", "yellow", f"{wording.tally(rest, _MOST_KINDS)}: `onnx-rewrite check` gives every reason."
 
@@ -105,7 +104,7 @@ def _notices(report: Report) -> Iterator[Row]:
         yield "Note", "blue", f"{len(rest):,} more are in the --report."
 
 
-def _evidence(report: Report) -> Iterator[Row]:
+def _numbers(report: Report) -> Iterator[Row]:
     if comparison := report.verification:
         style = {"passed": "green", "failed": "red"}.get(comparison.status, "yellow")
         yield "Numbers", style, comparison.summary
@@ -113,15 +112,14 @@ def _evidence(report: Report) -> Iterator[Row]:
             yield "Warning", "yellow", warning
     else:
         yield "Numbers", "yellow", "Not verified: --no-verify is set."
+
+
+def _build(report: Report) -> Iterator[Row]:
     if build := report.build:
         style = "green" if build.built else "red"
         yield "Build", style, build.summary
         for problem in build.problems[:_MOST_GROUPS]:
             yield "Build", style, f"{problem.op} {problem.node}: {problem.message}" if problem.node else problem.message
-    for check, failure in report.failures.items():
-        is_shown = check == "build" or (comparison and failure == comparison.summary)
-        if not is_shown:
-            yield "Failed", "red", failure
 
 
 def _refused(report: Report) -> Table | None:
