@@ -1,1 +1,1 @@
-"""verify"""
+"""Runs models and judges them. Nothing here changes a result."""

@@ -1,0 +1,86 @@
+"""`compare`: do two models compute the same?"""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+from onnx import ModelProto
+
+from rewriter.errors import InputError
+from rewriter.model.load import load
+from rewriter.model.save import write_atomically
+from rewriter.verify import inputs, probe
+from rewriter.verify.generation import Generator
+from rewriter.verify.pair import Pair
+from rewriter.verify.results import Comparison
+from rewriter.verify.runners import require_backends
+from rewriter.verify.tolerance import Tolerance
+from rewriter.verify.trial import Samples, Trial, pinned_shapes
+
+PathName: TypeAlias = str | os.PathLike[str]
+
+
+def compare(
+    a: PathName | ModelProto,
+    b: PathName | ModelProto,
+    *,
+    backends: Iterable[str] = (),
+    input_shapes: inputs.InputShapes | None = None,
+    load_inputs: inputs.InputSource | None = None,
+    save_inputs: PathName | None = None,
+    seed: int = 0,
+    atol: float | None = None,
+    rtol: float | None = None,
+) -> Comparison:
+    """Run `a` on ONNX Runtime's CPU as the truth, and `b` on each of `backends`, by default the same CPU.
+
+    Names and types must match, and integers exactly. Floats may differ by what rounding explains or, if `atol` or
+    `rtol` is given, by `atol + rtol * |expected|`. Inputs come from `load_inputs`, or are generated from `seed`;
+    `save_inputs` writes them as Polygraphy's JSON.
+
+    A difference is a result, not an error. Raises InputError for bad input and for a backend that is not there.
+    """
+    names = list(dict.fromkeys([backends] if isinstance(backends, str) else backends))
+    tolerance = fixed_tolerance(atol, rtol)
+    require_backends(names)
+    pair, samples = prepare_pair(a, b, input_shapes or {}, load_inputs, seed)
+    result = Trial(pair, samples, [*names] or [None], tolerance).run()
+    if save_inputs is not None:
+        if not samples.feeds:
+            return replace(result, warnings=(*result.warnings, "No inputs were saved, since none were run."))
+        write_atomically(Path(save_inputs), inputs.to_json(samples.feeds))
+    return result
+
+
+def prepare_pair(
+    a: PathName | ModelProto,
+    b: PathName | ModelProto,
+    input_shapes: inputs.InputShapes,
+    load_inputs: inputs.InputSource | None,
+    seed: int,
+) -> tuple[Pair, Samples]:
+    """Load two models, and the inputs to run them on."""
+    if seed < 0:
+        raise InputError(f"--seed {seed} is negative: give 0 or more")
+    pair = Pair(load(a), load(b))
+    declared = {value.name: probe.declared_shape(value.type) for value in probe.free_inputs(pair.truth.proto)}
+    for name, shape in input_shapes.items():
+        if name not in declared:
+            raise InputError(f"--input-shape names {name!r}, but the inputs are {', '.join(map(repr, declared))}")
+        if not probe.fits(shape, declared[name]):
+            wanted = ", ".join(str(dim) or "?" for dim in declared[name] or ())
+            raise InputError(f"--input-shape gives {name!r} the shape {list(shape)}, but the model takes [{wanted}]")
+    shapes = pinned_shapes(pair, input_shapes)
+    feeds = None if load_inputs is None else inputs.load_inputs(load_inputs, pair.truth, shapes)
+    return pair, Samples(Generator(pair.truth.proto, seed, shapes), feeds)
+
+
+def fixed_tolerance(atol: float | None, rtol: float | None) -> Tolerance | None:
+    """`atol` alone bounds the absolute error. `rtol` alone bounds the scaled one, which allows for values near 0."""
+    for flag, value in (("--atol", atol), ("--rtol", rtol)):
+        if value is not None and not 0 <= value < math.inf:
+            raise InputError(f"{flag} {value} is no tolerance: give a finite number, 0 or more")
+    return None if atol is None and rtol is None else Tolerance(rtol or 0.0, atol)

@@ -1,0 +1,42 @@
+"""Finds where two models part ways, and which rewrites lie there."""
+
+import contextlib
+from collections.abc import Collection
+
+from operators.base.graph import Graph, Node
+from rewriter.verify.inputs import Feed
+from rewriter.verify.pair import Pair
+from rewriter.verify.results import Divergence
+from rewriter.verify.runners import RunError
+from rewriter.verify.tolerance import Tolerance, distance, scaled_error
+
+
+def locate(pair: Pair, feed: Feed, tolerance: Tolerance, graphs: tuple[Graph, Graph] | None) -> Divergence | None:
+    """The first tensor out of tolerance. `graphs`, before and after a rewrite, let it name the nodes to blame."""
+    agreeing = set()
+    with contextlib.suppress(RunError):
+        for name, [(want, got)] in pair.inner_values(feed, None):
+            if (distance(want, got) > tolerance.allowance(want)).any():
+                skip, rewrites = _suspects(*graphs, name, agreeing) if graphs else ((), ())
+                return Divergence(name, pair.producer(name), scaled_error(want, got), skip, rewrites)
+            agreeing.add(name)
+    return None
+
+
+def _suspects(before: Graph, after: Graph, tensor: str, agreeing: set[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The labels of the nodes that were rewritten, or folded away, on the way to a tensor; and by which operators."""
+    untouched = {node.label for node in after.nodes if node.origin is None}
+    changed = [node.label for node in _since(before, tensor, agreeing) if node.label not in untouched]
+    origins = [node.origin for node in _since(after, tensor, agreeing) if node.origin]
+    labels = dict.fromkeys([*changed, *(origin.node for origin in origins)])
+    return tuple(labels), tuple(dict.fromkeys(origin.operators[0] for origin in origins if origin.operators))
+
+
+def _since(graph: Graph, tensor: str, known: Collection[str]) -> list[Node]:
+    """The nodes that compute a tensor from the known ones."""
+    needed, nodes = {tensor}, []
+    for node in reversed(graph.nodes):
+        if any(output.name in needed for output in node.writes):
+            needed.update(operand.name for operand in node.reads if operand.name not in known)
+            nodes.append(node)
+    return nodes[::-1]

@@ -1,0 +1,102 @@
+"""Two models that should compute the same."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+from onnx import TensorProto, TypeProto, ValueInfoProto
+
+from operators.base.graph import Array
+from rewriter.model.load import ModelFile
+from rewriter.verify import probe
+from rewriter.verify.inputs import Feed
+from rewriter.verify.reach import reach
+from rewriter.verify.runners import Outputs, Runner, open_runner
+from rewriter.verify.tolerance import arrays
+
+MapFeed: TypeAlias = Callable[[Feed], Feed]
+MapOutputs: TypeAlias = Callable[[Feed, Outputs], Outputs]
+
+INNER_BATCHES = 8  # inner tensors are fetched in at most so many runs, to spare memory
+
+
+@dataclass(frozen=True)
+class Pair:
+    """`truth` is believed. Where the `candidate` has another interface, two functions translate."""
+
+    truth: ModelFile
+    candidate: ModelFile
+    map_feed: MapFeed | None = None
+    map_outputs: MapOutputs | None = None
+
+    def run_candidate(self, runner: Runner, feed: Feed) -> dict[str, Array]:
+        outputs = runner.infer(self.map_feed(feed) if self.map_feed else feed)
+        return arrays(self.map_outputs(feed, outputs) if self.map_outputs else outputs)
+
+    def interface_faults(self) -> list[str]:
+        if self.map_feed or self.map_outputs:
+            return []
+        a, b = self.truth.proto, self.candidate.proto
+        inputs = _faults("input", probe.free_inputs(a), probe.free_inputs(b))
+        return [*inputs, *_faults("output", a.graph.output, b.graph.output)]
+
+    def reordered(self) -> bool:
+        def order(file: ModelFile) -> list[str]:
+            return [value.name for value in (*probe.free_inputs(file.proto), *file.proto.graph.output)]
+
+        return not self.map_feed and order(self.truth) != order(self.candidate)
+
+    def within_reach(self) -> tuple["Pair | None", str]:
+        """Both models cut before the first node that cannot be compared, and why it cannot. None if nothing is left."""
+        truth = probe.inlined(self.truth)
+        if not (part := reach(truth.proto)):
+            return self, ""
+        candidate = probe.inlined(self.candidate)
+        other = reach(candidate.proto)
+        # A plugin's inputs keep their names, so a rewritten model has them at its own frontier.
+        present = set(other.frontier if other else probe.computed(candidate.proto))
+        shared = [name for name in part.frontier if name in present]
+        if not part.outputs and not shared:
+            return None, part.obstacle
+        outputs = other.outputs if other else probe.output_names(candidate.proto)
+        truth, candidate = probe.cut(truth, part.outputs + shared), probe.cut(candidate, outputs + shared)
+        return replace(self, truth=truth, candidate=candidate), part.obstacle
+
+    def inner_values(self, feed: Feed, *backends: str | None) -> Iterator[tuple[str, list[tuple[Array, Array]]]]:
+        """Each computed tensor that both models have by one name and shape, and its two values on each backend."""
+        present = set(probe.computed(self.candidate.proto))
+        names = [name for name in probe.computed(self.truth.proto) if name in present]
+        step = max(64, -(-len(names) // INNER_BATCHES))
+        feeds = feed, self.map_feed(feed) if self.map_feed else feed
+        for batch in (names[start : start + step] for start in range(0, len(names), step)):
+            files = probe.cut(self.truth, batch), probe.cut(self.candidate, batch)
+            runs = [
+                [open_runner(file, backend).infer(given) for file, given in zip(files, feeds, strict=True)]
+                for backend in backends
+            ]
+            for name in batch:
+                values = [(a[name], b[name]) for a, b in runs]
+                if all(isinstance(a, np.ndarray) and np.shape(b) == a.shape for a, b in values):
+                    yield name, values
+
+    def producer(self, tensor: str) -> str:
+        nodes = (node for file in (self.truth, self.candidate) for node in file.proto.graph.node)
+        return next((probe.label(node) for node in nodes if tensor in node.output), tensor)
+
+
+def _faults(side: str, expected: Sequence[ValueInfoProto], found: Sequence[ValueInfoProto]) -> Iterator[str]:
+    want, got = ({value.name: value.type for value in values} for values in (expected, found))
+    for name, kind in want.items():
+        if name not in got:
+            yield f"{side} {name!r} is missing"
+        elif all(types := (_type_name(got[name]), _type_name(kind))) and types[0] != types[1]:
+            yield f"{side} {name!r} is {types[0]}, expected {types[1]}"
+    yield from (f"{side} {name!r} is not in the original" for name in got if name not in want)
+
+
+def _type_name(kind: TypeProto) -> str:
+    element = probe.tensor_type(kind).elem_type
+    container = str(kind.WhichOneof("value")).removesuffix("_type")
+    name = TensorProto.DataType.Name(element).lower() if element else ""
+    return name if container == "tensor" or not name else f"{container} of {name}"

@@ -1,0 +1,105 @@
+"""Warns of what FP16 storage will do to a model and to its rewritten form."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from operators.base.graph import FP16_MAX
+from rewriter.model.load import ModelFile
+from rewriter.verify import probe, rounding
+from rewriter.verify.inputs import Feed
+from rewriter.verify.pair import Pair
+from rewriter.verify.ranges import ranges_per_sample
+from rewriter.verify.results import HalfError
+from rewriter.verify.runners import RunError, open_runner
+from rewriter.verify.tolerance import arrays, is_float, relative_rms
+
+HARMLESS = 5e-3  # an rms error that no FP16 model is blamed for
+CLEARLY_WORSE = 3.0  # times the original's error
+POOR = 5e-2  # an rms error worth a word even in the original
+MAX_WEIGHTS = 2**28  # elements; the emulation holds them all in memory, as float32
+
+
+def check_half(pair: Pair, feeds: Sequence[Feed]) -> tuple[tuple[HalfError, ...], list[str]]:
+    """Each float output's error in FP16, before and after, and the warnings."""
+    if sum(math.prod(tensor.dims) for tensor in pair.truth.proto.graph.initializer) > MAX_WEIGHTS:
+        return (), ["FP16 was not emulated: the model has too many weights to hold in memory."]
+    try:
+        errors, worst = _errors(pair, feeds)
+        mapped = [pair.map_feed(feed) if pair.map_feed else feed for feed in feeds]
+        overflows = {"original": _overflow(pair.truth, feeds), "rewritten model": _overflow(pair.candidate, mapped)}
+        warnings = [f"In FP16 the {which} overflows, first at {where}." for which, where in overflows.items() if where]
+        if worse := [error for error in errors if _is_worse(error.rewritten, error.original)]:
+            error = max(worse, key=lambda error: error.rewritten)
+            layer = _first_worse_layer(pair, worst[error.name]) or pair.producer(error.name)
+            warnings.append(
+                f"In FP16 the rewritten model is clearly worse: output {error.name!r} has an rms error of "
+                f"{error.rewritten:.1e}, against the original's {error.original:.1e}. It starts at layer {layer!r}."
+            )
+    except RunError as failure:
+        return (), [f"FP16 was not emulated: {failure}"]
+    poor = [error for error in errors if min(error.original, error.rewritten) > POOR]
+    if poor and not warnings:
+        warnings.append(f"In FP16 the original itself has an rms error of {poor[0].original:.1e} on {poor[0].name!r}.")
+    return errors, warnings
+
+
+def _is_worse(rewritten: float, original: float) -> bool:
+    return rewritten > max(CLEARLY_WORSE * original, HARMLESS)
+
+
+def _errors(pair: Pair, feeds: Iterable[Feed]) -> tuple[tuple[HalfError, ...], dict[str, Feed]]:
+    """Each output's largest errors, and the sample on which the rewritten model had its own."""
+    exact = open_runner(pair.truth)
+    original, rewritten = open_runner(pair.truth, "fp16"), open_runner(pair.candidate, "fp16")
+    errors: dict[str, HalfError] = {}
+    worst = {}
+    for feed in feeds:
+        runs = arrays(original.infer(feed)), pair.run_candidate(rewritten, feed)
+        for name, want in arrays(exact.infer(feed)).items():
+            if is_float(want):
+                before, after = (relative_rms(want, run.get(name, np.empty(0))) for run in runs)
+                known = errors.get(name, HalfError(name, 0.0, -1.0))
+                if after > known.rewritten:
+                    worst[name] = feed
+                errors[name] = HalfError(name, max(before, known.original), max(after, known.rewritten))
+    return tuple(errors.values()), worst
+
+
+def _overflow(file: ModelFile, feeds: Iterable[Feed]) -> str | None:
+    """The first layer whose result is past FP16's range though its operands are not, and how far it gets."""
+    file = probe.inlined(file)
+    half = rounding.stored(file, rounding.half_activation, rounding.half_weight)
+    graph = half.proto.graph
+    rounded = [name for node in graph.node for name in node.output if name.endswith(rounding.EXACT)]
+    inputs = [
+        value.name for value in probe.free_inputs(half.proto) if value.type.tensor_type.elem_type == TensorProto.FLOAT
+    ]
+    for ranges in ranges_per_sample(half, map(rounding.widen, feeds), [*inputs, *rounded]):
+        peaks = {name.removesuffix(rounding.EXACT): max(-low, high) for name, (low, high) in ranges.items()}
+        if all(peak <= FP16_MAX or math.isinf(peak) for peak in peaks.values()):
+            continue
+        if name := next((name for name in inputs if FP16_MAX < peaks.get(name, 0) < math.inf), None):
+            return f"input {name!r}, which reaches {peaks[name]:.3g}"
+        # A mask is meant to saturate, and so is a sum with it.
+        saturated = {name for name, peak in peaks.items() if peak >= FP16_MAX} | _saturated_constants(half)
+        for node in file.proto.graph.node:
+            peak = max((peaks.get(name, 0.0) for name in node.output), default=0.0)
+            if FP16_MAX < peak < math.inf and not (peak < 2 * FP16_MAX and saturated.intersection(node.input)):
+                return f"layer {probe.label(node)!r} ({node.op_type}), which reaches {peak:.3g}"
+    return None
+
+
+def _saturated_constants(half: ModelFile) -> set[str]:
+    constants = rounding.float_constants(half.proto.graph).items()
+    inline = ((name, tensor) for name, tensor in constants if tensor.data_location != tensor.EXTERNAL)
+    return {name for name, tensor in inline if (np.abs(numpy_helper.to_array(tensor)) >= FP16_MAX).any()}
+
+
+def _first_worse_layer(pair: Pair, feed: Feed) -> str | None:
+    for name, [(want, _), (before, after)] in pair.inner_values(feed, None, "fp16"):
+        if is_float(want) and _is_worse(relative_rms(want, after), relative_rms(want, before)):
+            return pair.producer(name)
+    return None

@@ -1,0 +1,74 @@
+"""Finds the part of a model that can be compared: all that comes before plugins and random operators."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from onnx import ModelProto, NodeProto, numpy_helper
+
+from rewriter.verify import probe
+
+RANDOM = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+)
+
+
+@dataclass(frozen=True)
+class Reach:
+    obstacle: str  # why the first node out of reach is
+    outputs: list[str]  # the model's outputs that come before any such node
+    frontier: list[str]  # the computed tensors that those nodes, and the ones behind them, read
+
+
+def reach(model: ModelProto) -> Reach | None:
+    """None if all outputs are within reach. Local functions must have been inlined."""
+    live = set(probe.computed(model))
+    causes: dict[str, str] = {}
+    frontier = []
+    for node in model.graph.node:
+        reads = probe.reads(node)
+        inherited = next((causes[name] for name in reads if name in causes), None)
+        if cause := inherited or next(filter(None, (_obstacle(part, model) for part in probe.walk([node]))), None):
+            causes |= dict.fromkeys(filter(None, node.output), cause)
+            frontier += [name for name in reads if name in live and name not in causes]
+    names = probe.output_names(model)
+    if not (obstacle := next((causes[name] for name in names if name in causes), None)):
+        return None
+    outputs = [name for name in names if name not in causes]
+    return Reach(obstacle, outputs, [name for name in dict.fromkeys(frontier) if name not in outputs])
+
+
+def _obstacle(node: NodeProto, model: ModelProto) -> str | None:
+    domain = "" if node.domain == "ai.onnx" else node.domain
+    if not domain and (node.op_type in RANDOM or (node.op_type == "Dropout" and _drops(node, model))):
+        return f"node {probe.label(node)!r} ({node.op_type}) is random"
+    if not _is_known(node.op_type, domain):
+        return f"ONNX Runtime cannot run node {probe.label(node)!r} ({node.op_type})"
+    return None
+
+
+def _drops(dropout: NodeProto, model: ModelProto) -> bool:
+    """Whether a Dropout may be in training mode, at a ratio above 0."""
+    if len(dropout.input) < 3 or not dropout.input[2]:
+        return False
+    switches = set(dropout.input[1:])
+    constants = [tensor for tensor in model.graph.initializer if tensor.name in switches]
+    nodes = (node for node in probe.walk(model.graph.node) if node.op_type == "Constant")
+    constants += [node.attribute[0].t for node in nodes if node.output[0] in switches]
+    inline = (tensor for tensor in constants if tensor.data_type and tensor.data_location != tensor.EXTERNAL)
+    return all(numpy_helper.to_array(tensor).any() for tensor in inline)
+
+
+@cache
+def _is_known(op: str, domain: str) -> bool:
+    import onnx
+
+    # Both libraries know of some of TensorRT's plugins by schema alone, so ask for a kernel.
+    return onnx.defs.has(op, domain) or (op, domain) in _runtime_kernels()
+
+
+@cache
+def _runtime_kernels() -> frozenset[tuple[str, str]]:
+    from onnxruntime.capi import onnxruntime_pybind11_state as runtime
+
+    kernels = runtime.get_all_opkernel_def()
+    return frozenset((kernel.op_name, kernel.domain) for kernel in kernels if kernel.provider == "CPUExecutionProvider")

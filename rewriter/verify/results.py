@@ -1,0 +1,79 @@
+"""What a comparison or a build found."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+BACKENDS = ("ort-cpu", "ort-cuda", "reference", "fp16", "tensorrt", "dla")
+
+Status: TypeAlias = Literal["passed", "failed", "partial", "not verified"]
+
+
+@dataclass(frozen=True)
+class OutputComparison:
+    """One output on one backend, at its worst sample."""
+
+    name: str
+    backend: str
+    passed: bool
+    error: float  # the largest |difference| / (|expected| + the output's typical size); inf if there is no such measure
+    max_abs: float  # the largest |difference|
+    rms: float  # root mean square of the difference / spread of the expected values
+    detail: str = ""  # where and how it differs
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first tensor, in order of execution, that the two models name alike and compute differently."""
+
+    tensor: str
+    node: str  # what computes it in the first model
+    error: float
+    skip: tuple[str, ...] = ()  # the rewritten nodes since the last tensors that agree, as --skip takes them
+    rewrites: tuple[str, ...] = ()  # the operators that rewrote those nodes
+
+
+@dataclass(frozen=True)
+class HalfError:
+    """An output's `rms` error when every tensor is stored as FP16."""
+
+    name: str
+    original: float
+    rewritten: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Whether two models compute the same. "partial" is agreement on a part, where the rest cannot be judged."""
+
+    status: Status
+    summary: str  # one line that starts with the verdict
+    outputs: tuple[OutputComparison, ...] = ()
+    samples: int = 0
+    warnings: tuple[str, ...] = ()
+    divergence: Divergence | None = None
+    fp16: tuple[HalfError, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+    @property
+    def largest_error(self) -> float | None:
+        return max((output.error for output in self.outputs), default=None)
+
+
+@dataclass(frozen=True)
+class BuildProblem:
+    message: str  # in TensorRT's words
+    node: str = ""  # empty where TensorRT blames no node
+    op: str = ""
+
+
+@dataclass(frozen=True)
+class Build:
+    """The attempt to parse a model and build its engine. The engine is not run."""
+
+    built: bool
+    tensorrt: str  # product and version
+    summary: str  # one line
+    problems: tuple[BuildProblem, ...] = ()

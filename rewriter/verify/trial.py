@@ -1,0 +1,183 @@
+"""Runs two models on the same inputs and gives the verdict. Both `compare` and a rewrite's verification are this."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from operators.base.graph import Array, Graph
+from rewriter.errors import InputError
+from rewriter.verify import probe
+from rewriter.verify.divergence import locate
+from rewriter.verify.generation import Generator
+from rewriter.verify.inputs import Feed, InputShapes
+from rewriter.verify.pair import Pair
+from rewriter.verify.results import Comparison
+from rewriter.verify.runners import LoadError, RunError, Runner, open_runner
+from rewriter.verify.tally import Tally
+from rewriter.verify.tolerance import HALF, SINGLE, Tolerance, arrays, default_tolerance, distance
+
+HALF_BACKENDS = ("fp16", "dla")
+
+
+def pinned_shapes(pair: Pair, given: InputShapes) -> dict[str, Sequence[int]]:
+    """The input shapes to compare at: the given ones, else those to which the candidate is pinned."""
+    shapes: dict[str, Sequence[int]] = {}
+    for value in probe.free_inputs(pair.candidate.proto) if not pair.map_feed else ():
+        shape = probe.declared_shape(value.type)
+        if shape is not None and all(isinstance(dim, int) for dim in shape):
+            shapes[value.name] = [int(dim) for dim in shape]
+    declared = {value.name: probe.declared_shape(value.type) for value in probe.free_inputs(pair.truth.proto)}
+    return {name: shape for name, shape in shapes.items() if probe.fits(shape, declared.get(name))} | dict(given)
+
+
+class Samples:
+    """The inputs to compare on, each with the truth's outputs. A made-up input that the truth refuses is dropped."""
+
+    def __init__(self, generator: Generator, feeds: Sequence[Feed] | None) -> None:
+        self.generator, self.given = generator, feeds
+        self.generated: list[Feed] = []  # those that the truth took
+
+    @property
+    def feeds(self) -> Sequence[Feed]:
+        return self.generated if self.given is None else self.given
+
+    def run(self, truth: Runner) -> Iterator[tuple[Feed, dict[str, Array]]]:
+        if self.given is not None:
+            for feed in self.given:
+                try:
+                    yield feed, arrays(truth.infer(feed))
+                except RunError as error:
+                    raise InputError(f"the model refuses the given inputs ({error}): check --load-inputs") from error
+            return
+        errors = []
+        for make in (self.generator.samples, self.generator.fallbacks):
+            for feed in make():
+                try:
+                    want = arrays(truth.infer(feed))
+                except RunError as error:
+                    errors.append(error)
+                    continue
+                self.generated.append(feed)
+                yield feed, want
+            if self.generated:
+                return
+        raise RunError(f"{errors[0]}; if the generated inputs do not suit it, give --load-inputs or --input-shape")
+
+
+@dataclass
+class Trial:
+    pair: Pair
+    samples: Samples
+    backends: Sequence[str | None] = (None,)  # None: the CPU, on whichever runtime can
+    tolerance: Tolerance | None = None  # None: by the models' types and the backend
+    forgive_nan: bool = False
+    graphs: tuple[Graph, Graph] | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def run(self) -> Comparison:
+        """Afterwards `pair` is the part of the models that was compared."""
+        if faults := self.pair.interface_faults():
+            return Comparison("failed", f"The models differ: {'; '.join(faults[:4])}.")
+        if self.pair.reordered():
+            self.warnings.append("The inputs or outputs are in another order; they were matched by name.")
+        pair, obstacle = self.pair.within_reach()
+        if pair is None:
+            return Comparison("not verified", f"Not verified: {obstacle}.")
+        self.pair = pair
+        try:
+            tallies, count = self.count()
+        except _CandidateError as error:
+            return Comparison("failed", f"The models differ: the second does not run on {error}")
+        except RunError as error:
+            return Comparison("not verified", f"Not verified: ONNX Runtime cannot run the original: {error}")
+        result = verdict(tallies, count, self.warnings, obstacle)
+        for tally in tallies:
+            if tally.failure and tally.backend in ("ort-cpu", "reference"):
+                return replace(result, divergence=locate(pair, tally.failure[0], tally.tolerance, self.graphs))
+        return result
+
+    def count(self) -> tuple[list[Tally], int]:
+        truth = open_runner(self.pair.truth)
+        entries: list[tuple[Runner, Tally]] = []
+        sensitivity, count = Sensitivity(), 0
+        for feed, want in self.samples.run(truth):
+            count += 1
+            sensitivity.add(want)
+            entries = entries or [self.enter(backend) for backend in self.backends]
+            for runner, tally in entries:
+                try:
+                    got = self.pair.run_candidate(runner, feed)
+                except RunError as error:
+                    raise _CandidateError(f"{runner.backend}: {error}") from error
+                tally.add(feed, want, got)
+            if any(tally.failure for _, tally in entries):
+                break
+        else:
+            self.warnings += sensitivity.warnings if self.samples.generator.inputs else []
+        if truth.backend != "ort-cpu":
+            self.warnings.append("ONNX Runtime cannot run the original, so ONNX's reference interpreter stood in.")
+        return [tally for _, tally in entries], count
+
+    def enter(self, backend: str | None) -> tuple[Runner, Tally]:
+        try:
+            runner = open_runner(self.pair.candidate, backend)
+        except LoadError as error:
+            raise _CandidateError(f"{backend or 'ort-cpu'}: {error}") from error
+        tolerance = self.tolerance or tolerance_for(self.pair, runner.backend in HALF_BACKENDS)
+        return runner, Tally(self.pair.truth, runner.backend, tolerance, forgive_nan=self.forgive_nan)
+
+
+def tolerance_for(pair: Pair, half: bool) -> Tolerance:
+    tolerance = default_tolerance(pair.truth.proto, pair.candidate.proto)
+    return HALF if half and tolerance == SINGLE else tolerance
+
+
+def verdict(tallies: Sequence[Tally], count: int, warnings: Iterable[str], obstacle: str = "") -> Comparison:
+    outputs = tuple(output for tally in tallies for output in tally.outputs)
+    notes = dict.fromkeys([*warnings, *(warning for tally in tallies for warning in tally.warnings)])
+    result = Comparison("passed", "", outputs, count, tuple(notes))
+    if failure := next((tally.failure for tally in tallies if tally.failure), None):
+        return replace(result, status="failed", summary=f"The models differ: {failure[1]}.")
+    doubts = [doubt for tally in tallies for doubt in tally.doubts]
+    errors = [output.error for output in outputs if output.passed]
+    if not errors:
+        reason = obstacle or next(iter(doubts), "the model has no outputs")
+        return replace(result, status="not verified", summary=f"Not verified: {reason}.")
+    backends = ", ".join(tally.backend for tally in tallies)
+    evidence = f"on {backends}, {count} sample{'s' * (count != 1)}: largest error {max(errors):.1e}"
+    if obstacle or doubts:
+        rest = "What comes before it agrees" if obstacle else "The rest agrees"
+        summary = f"Not verified in full: {obstacle or doubts[0]}. {rest} {evidence}."
+        return replace(result, status="partial", summary=summary)
+    return replace(result, summary=f"Verified {evidence}.")
+
+
+class Sensitivity:
+    """Notes the outputs that stay within tolerance from sample to sample, since any constant would pass for them."""
+
+    def __init__(self) -> None:
+        self.still: dict[str, Array] = {}
+        self.count = 0
+
+    def add(self, outputs: dict[str, Array]) -> None:
+        self.count += 1
+        if self.count == 1:
+            self.still = {name: value for name, value in outputs.items() if not name.endswith((".length", ".keys"))}
+        else:
+            self.still = {name: first for name, first in self.still.items() if _close(first, outputs.get(name))}
+
+    @property
+    def warnings(self) -> list[str]:
+        if self.count < 2 or not self.still:
+            return []
+        names = ", ".join(map(repr, list(self.still)[:3])) + (" and others" if len(self.still) > 3 else "")
+        return [f"Output {names} does not depend on the inputs that were tried, so its pass proves little."]
+
+
+def _close(first: Array, other: Array | None) -> bool:
+    return (
+        other is not None and other.shape == first.shape and (distance(first, other) <= SINGLE.allowance(first)).all()
+    )
+
+
+class _CandidateError(Exception):
+    """The second model does not run where the first does."""

@@ -1,0 +1,56 @@
+"""Judges a rewritten model against its original."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from operators.base.graph import Graph
+from rewriter.model.load import ModelFile
+from rewriter.verify import probe
+from rewriter.verify.generation import Generator
+from rewriter.verify.inputs import Feed, InputShapes
+from rewriter.verify.pair import MapFeed, MapOutputs, Pair
+from rewriter.verify.precision import check_half
+from rewriter.verify.results import Comparison
+from rewriter.verify.tolerance import Tolerance
+from rewriter.verify.trial import Samples, Trial, pinned_shapes
+
+MAX_SAMPLES = 16  # of the user's, who may have brought thousands for calibration
+MAX_HALF_SAMPLES = 4
+
+
+def verify(
+    original: ModelFile,
+    rewritten: ModelFile,
+    *,
+    feeds: Sequence[Feed] | None = None,
+    input_shapes: InputShapes | None = None,
+    backends: Sequence[str] = (),
+    fp16: bool = False,
+    graphs: tuple[Graph, Graph] | None = None,
+    map_feed: MapFeed | None = None,
+    map_outputs: MapOutputs | None = None,
+    tolerance: float | None = None,
+) -> Comparison:
+    """Compare on the CPU, and on any further `backends`. Emulated FP16 gives warnings and fails nothing.
+
+    `graphs`, before and after the rewrite, let a mismatch name the nodes to skip. `tolerance` bounds the scaled error
+    of every element, however sensitive to rounding it is.
+    """
+    pair = Pair(probe.resized(original, input_shapes or {}), rewritten, map_feed, map_outputs)
+    generator = Generator(pair.truth.proto, 0, pinned_shapes(pair, input_shapes or {}))
+    samples = Samples(generator, _spread(feeds, MAX_SAMPLES) if feeds else None)
+    further = [name for name in dict.fromkeys(backends) if name not in ("ort-cpu", "fp16")]
+    fixed = None if tolerance is None else Tolerance(tolerance)
+    # Rewrites take activations to be finite, so a made-up input that leads to NaN is outside the promise.
+    trial = Trial(pair, samples, [None, *further], fixed, forgive_nan=not feeds, graphs=graphs)
+    result = trial.run()
+    if not (fp16 or "fp16" in backends) or result.status in ("failed", "not verified"):
+        return result
+    # Of made-up inputs only the first has a usual size; the others would overflow where real ones do not.
+    errors, warnings = check_half(trial.pair, _spread(samples.feeds, MAX_HALF_SAMPLES if feeds else 1))
+    return replace(result, fp16=errors, warnings=(*result.warnings, *warnings))
+
+
+def _spread(feeds: Sequence[Feed], limit: int) -> list[Feed]:
+    count = min(limit, len(feeds))
+    return [feeds[index * len(feeds) // count] for index in range(count)]
