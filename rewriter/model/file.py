@@ -1,0 +1,38 @@
+"""A model as a proto, and as the graph that the passes work on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import onnx
+
+from operators.base import Graph
+
+
+@dataclass(frozen=True, eq=False)
+class ModelFile:
+    """A valid model whose nodes are in order. Large external weights stay on disk, relative to `folder`."""
+
+    proto: onnx.ModelProto
+    path: Path | None = None  # the file that it was read from
+    origin: ModelFile | None = None  # the model that it was made from
+    notices: tuple[str, ...] = ()
+
+    @property
+    def folder(self) -> Path | None:
+        if self.path is not None:
+            return self.path.parent
+        return self.origin.folder if self.origin else None
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    graph: Graph
+    opset: int  # of the standard operators, as the file had it
+    file: ModelFile
+    static: bool = False  # prepared for DLA
+    notices: list[str] = field(default_factory=list)
+
+    def with_graph(self, graph: Graph) -> Model:
+        return replace(self, graph=graph)

@@ -1,0 +1,79 @@
+"""Reads a model, and refuses a bad one with its cause and remedy."""
+
+import os
+import stat
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from operators.base.bodies import subgraph_protos
+from rewriter.errors import InputError
+from rewriter.model import validate
+from rewriter.model.diagnose import diagnose
+from rewriter.model.file import ModelFile
+from rewriter.model.protos import all_nodes, all_tensors
+from rewriter.model.weights import SMALL, byte_size, check_external, embed, is_external
+
+__all__ = ["ModelFile", "load"]
+
+LARGEST_FILE = 2**31 - 1  # protobuf's limit
+
+
+def load(source: str | os.PathLike[str] | onnx.ModelProto) -> ModelFile:
+    """The model, valid and with its nodes in order. A proto that is given is never changed."""
+    if isinstance(source, onnx.ModelProto):
+        path, proto = None, onnx.ModelProto()
+        proto.CopyFrom(source)
+    else:
+        path = Path(source)
+        proto = _parse(path)
+    notices = validate.check_and_sort(proto)
+    for tensor in all_tensors(proto):
+        validate.check_tensor(tensor)
+        if is_external(tensor):
+            check_external(tensor, path)
+    if path is not None:
+        _embed_parameters(proto, path.parent)
+    return ModelFile(proto, path, notices=tuple(notices))
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    name = repr(str(path))
+    try:
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            raise InputError(f"{name} is a folder; give the .onnx file in it")
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{name} is not a regular file; save the model to one first")
+        if status.st_size > LARGEST_FILE:
+            raise InputError(f"{name} is above 2 GiB, the most that an ONNX file holds; save it with external data")
+        data = path.read_bytes()
+    except FileNotFoundError as error:
+        raise InputError(f"{name} does not exist; check the path") from error
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}; check the path and its permissions") from error
+    proto = onnx.ModelProto()
+    try:
+        proto.ParseFromString(data)
+    except DecodeError as error:
+        if "depth" in str(error).lower() and data.startswith(b"\x08"):
+            raise InputError(validate.TOO_DEEP) from error
+        raise InputError(f"{name} {diagnose(path, data[:4096])}") from error
+    if not proto.HasField("graph") or not proto.ir_version:
+        raise InputError(f"{name} {diagnose(path, data[:4096])}")
+    return proto
+
+
+def _embed_parameters(proto: onnx.ModelProto, folder: Path) -> None:
+    """Only weights stay on disk: not shapes and axes, which inference reads, nor the attributes of a node."""
+    external = [tensor for tensor in all_tensors(proto) if is_external(tensor)]
+    if not external:
+        return
+    weights = [*proto.graph.initializer, *(n.attribute[0].t for n in proto.graph.node if n.op_type == "Constant")]
+    for node in all_nodes(proto.graph.node):
+        weights += [tensor for graph in subgraph_protos(node) for tensor in graph.initializer]
+    may_stay = {id(tensor) for tensor in weights}
+    for tensor in external:
+        if id(tensor) not in may_stay or byte_size(tensor) < SMALL:
+            embed(tensor, folder)

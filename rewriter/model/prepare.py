@@ -1,0 +1,106 @@
+"""From a file to the graph that the passes work on: shapes pinned and inferred, constants folded, calls inlined."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import onnx
+
+from operators import registry
+from operators.base import ABSENT, Builder, Decline, Decomposition, Graph, Node, Serves, Tensor
+from operators.base.bodies import function_body
+from operators.base.builder import OPSET
+from operators.base.reader import Reader, versions
+from operators.base.simplify import InvalidNodeError, Simplifier
+from rewriter.errors import InputError
+from rewriter.model import opsets, shapes
+from rewriter.model.export import value_info
+from rewriter.model.file import Model, ModelFile
+from rewriter.model.names import assign_names
+from rewriter.model.protos import callee, functions_of
+from rewriter.model.weights import Weight
+
+__all__ = ["Model", "prepare"]
+
+_OLDEST_FOR_DLA = 13
+
+
+def prepare(file: ModelFile, *, input_shapes: Mapping[str, Sequence[int]], static: bool, keep_functions: bool) -> Model:
+    """With `static`, every input has a static shape and every node that can be is at opset 13 or later.
+
+    With `keep_functions`, a call of one of the model's functions stays one node, with the body in its `members`.
+    """
+    proto = file.proto
+    reader = Reader(versions(proto.opset_import), lambda tensor: Weight(tensor, file.folder))
+    try:
+        graph = reader.graph(proto.graph)
+    except Decline as error:
+        raise InputError(f"{error}, which is the limit; store it as a dense tensor in external data") from error
+    _mark_main_weights(graph)
+
+    declared = [tensor.shape for tensor in graph.inputs]
+    notices = [*file.notices, *_default_notices(proto), *shapes.pin(graph, input_shapes, static=static)]
+    pinned = declared != [tensor.shape for tensor in graph.inputs]
+
+    functions = functions_of(proto)
+    namesakes = Counter(function.name for function in proto.functions)
+
+    def body_of(node: Node) -> Graph | None:
+        function = functions.get(callee(node.source)) if functions and node.source else None
+        return None if function is None else function_body(function, node, reader)
+
+    def keeps_call(node: Node) -> bool:
+        return keep_functions and namesakes[node.op] == 1  # TensorRT tells functions apart by their names alone
+
+    try:
+        graph = Simplifier(not static, True, body_of, keeps_call, _infer_by_rewriting).graph(graph)
+    except InvalidNodeError as error:
+        raise InputError(_invalid(error, pinned)) from error
+    if static:
+        graph = opsets.at_least(graph, _OLDEST_FOR_DLA)
+    if pinned:
+        for tensor in (*graph.inputs, *graph.outputs, *(y for node in graph.walk() for y in node.writes)):
+            if tensor.info is not None and tensor.info.name:
+                tensor.info = value_info(tensor, refresh=True)
+    assign_names(graph)
+    return Model(graph, reader.opsets.get("", OPSET), file, static, notices)
+
+
+def _mark_main_weights(graph: Graph) -> None:
+    assert graph.source is not None
+    initializers = list(graph.source.initializer)
+    own = {id(proto) for proto in initializers}
+    for tensor in (tensor for node in graph.nodes if node.subgraphs for tensor in node.reads):
+        if isinstance(tensor.data, Weight):
+            tensor.data.in_main_graph = id(tensor.data.proto) in own
+
+
+def _default_notices(proto: onnx.ModelProto) -> list[str]:
+    weights = {tensor.name for tensor in proto.graph.initializer}
+    names = [repr(info.name) for info in proto.graph.input if info.name in weights]
+    if not names:
+        return []
+    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return [f"An input that has an initializer is a constant to TensorRT, so it is no longer an input: {listed}."]
+
+
+def _invalid(error: InvalidNodeError, pinned: bool) -> str:
+    reason = "".join(filter(str.isprintable, str(error))).removeprefix("[ShapeInferenceError] ").rstrip(". ")
+    subject = f"{error.node.op} node {error.node.label!r}"
+    if pinned:
+        return f"the input shapes do not fit {subject}: {reason}; give others with --input-shape"
+    return f"{subject} is not valid ONNX: {reason}; export the model again"
+
+
+def _infer_by_rewriting(node: Node) -> None:
+    """An operator that ONNX does not define, such as ONNX Runtime's own, has the types of what can replace it."""
+    trial = replace(node, outputs=[y if y is ABSENT else replace(y) for y in node.outputs])
+    for operator in registry.candidates(trial, Serves.TENSORRT):
+        if isinstance(operator, Decomposition):
+            with suppress(Decline), Builder(node.label) as builder:
+                built = operator.reconstruct(trial, builder)
+                for y, result in zip(node.outputs, [built] if isinstance(built, Tensor) else built, strict=False):
+                    if y is not ABSENT and result is not None:
+                        y.dtype, y.shape = result.dtype, result.shape
+                return
