@@ -1,6 +1,6 @@
 """Rewrite an ONNX model so that NVIDIA's DLA or a given TensorRT takes all of it.
 
-The names in `__all__` are public, and nothing else is.
+The names in `__all__` are public, with the fields of what they return. Nothing else is.
 """
 
 from importlib import import_module
@@ -10,20 +10,30 @@ if TYPE_CHECKING:
     from rewriter.api import check, rewrite
     from rewriter.errors import CheckError, InputError
     from rewriter.results import Report
+    from rewriter.verify.comparison import compare
+    from rewriter.verify.results import Comparison
 
-__all__ = ["CheckError", "InputError", "Report", "check", "rewrite"]
+__all__ = ["CheckError", "Comparison", "InputError", "Report", "check", "compare", "rewrite"]
 
 _HOMES = {
     "CheckError": "errors",
+    "Comparison": "verify.results",
     "InputError": "errors",
     "Report": "results",
     "check": "api",
+    "compare": "verify.comparison",
     "rewrite": "api",
 }
 
 
-def __getattr__(name: str) -> object:
-    """Import on first use, so that `onnx-rewrite --help` need not wait for onnx."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # to a type checker, this would make every misspelt name valid
+
+    def __getattr__(name: str) -> object:
+        """Import on first use, so that `onnx-rewrite --help` need not wait for onnx."""
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

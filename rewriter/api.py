@@ -10,9 +10,10 @@ from rewriter import checks
 from rewriter.errors import CheckError, InputError
 from rewriter.model.export import to_proto
 from rewriter.model.save import save
-from rewriter.pipeline import Inputs, Request, StrPath, plan, progress
+from rewriter.pipeline import Request, StrPath, plan, progress
 from rewriter.report.files import report_paths, write_reports
 from rewriter.results import Report
+from rewriter.verify.inputs import InputSource
 
 
 def rewrite(
@@ -27,7 +28,7 @@ def rewrite(
     all_dla: bool = False,
     only: Iterable[str] = (),
     skip: Iterable[str] = (),
-    load_inputs: Inputs | None = None,
+    load_inputs: InputSource | None = None,
     strict: bool = False,
     verify: bool = True,
     backends: Sequence[str] = (),
@@ -76,7 +77,7 @@ def check(
     all_dla: bool = False,
     only: Iterable[str] = (),
     skip: Iterable[str] = (),
-    load_inputs: Inputs | None = None,
+    load_inputs: InputSource | None = None,
     build: bool = False,
     reports: Iterable[StrPath] = (),
 ) -> Report:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from onnx import ModelProto
 
@@ -22,11 +22,10 @@ from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import place
 from rewriter.targets.select import select_target
 from rewriter.targets.tensorrt import TensorRtTarget
-from rewriter.verify.inputs import Feed, load_inputs
+from rewriter.verify.inputs import Feed, InputSource, load_inputs
 from rewriter.verify.ranges import observe
 
 StrPath: TypeAlias = str | PathLike[str]
-Inputs: TypeAlias = StrPath | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Target: TypeAlias = DlaTarget | TensorRtTarget
 
 progress = logging.getLogger("rewriter").info
@@ -45,7 +44,7 @@ class Request:
     all_dla: bool
     only: Iterable[str]
     skip: Iterable[str]
-    inputs: Inputs | None
+    inputs: InputSource | None
 
 
 @dataclass(frozen=True)

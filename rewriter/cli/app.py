@@ -4,7 +4,9 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NoReturn
 
 import click
 
@@ -17,14 +19,11 @@ the same.
 Exit 0: done. 1: a check failed. 2: wrong usage, bad input or a missing backend. Unless the exit is 0, no model is
 written.
 """
+_CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
 
 
 class _Commands(click.Group):
-    """A group whose default command, the rewrite, needs no name."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        is_own = not args or args[0] in (*self.commands, *ctx.help_option_names, "--version")
-        return super().parse_args(ctx, args if is_own else ["rewrite", *args])
+    """A group whose help also covers the rewrite, which needs no command name."""
 
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write_usage(ctx.command_path, "IN.onnx OUT.onnx [OPTIONS]")
@@ -38,9 +37,7 @@ class _Commands(click.Group):
             formatter.write_dl([record for record in records if record])
 
 
-@click.group(
-    cls=_Commands, help=_USAGE, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120}
-)
+@click.group(cls=_Commands, help=_USAGE)
 @click.version_option(package_name="onnx-rewrite", message="%(package)s %(version)s")
 def app() -> None:
     pass
@@ -59,7 +56,7 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
             stream.reconfigure(errors="backslashreplace")  # a name that the terminal cannot encode
     args = list(sys.argv[1:] if args is None else args)
     try:
-        sys.exit(app.main(args, "onnx-rewrite", standalone_mode=False, obj=args))
+        sys.exit(_command_for(args).main(args, "onnx-rewrite", standalone_mode=False, obj=args, **_CONTEXT))
     except click.ClickException as error:
         error.show()
         sys.exit(2)
@@ -74,6 +71,14 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
             raise
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
         _fail(f"Internal error: {cause}. Please report it, with the traceback that ONNX_REWRITE_DEBUG=1 shows.")
+
+
+def _command_for(args: list[str]) -> click.Command:
+    if not args or args[0] in (*app.commands, "-h", "--help", "--version"):
+        return app
+    if args[0].isalpha() and not Path(args[0]).exists() and (close := get_close_matches(args[0], app.commands, 1)):
+        raise InputError(f"there is no command or file {args[0]!r}. Did you mean {close[0]!r}?")
+    return rewrite.command
 
 
 def _fail(message: str, code: int = 2) -> NoReturn:
