@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from onnx import ModelProto
 
 from rewriter import checks
 from rewriter.errors import CheckError, InputError
 from rewriter.model.export import to_proto
-from rewriter.model.save import save
+from rewriter.model.save import check_writable, save
+from rewriter.model.weights import has_external_data, self_contained
 from rewriter.pipeline import Request, StrPath, plan, progress
 from rewriter.report.files import report_paths, write_reports
 from rewriter.results import Report
@@ -37,13 +37,15 @@ def rewrite(
 ) -> Report:
     """Rewrite a model for the target, verify the result, and write it to `output` if that is given.
 
-    The result is also in the report's `model`; a ModelProto that is passed in is not changed. Raises CheckError if a
-    check fails, and InputError for bad input. In both cases no model is written.
+    The result is also in the report's `model`, unless it is written with external weights. A ModelProto that is passed
+    in is not changed. Raises CheckError if a check fails and InputError for bad input; then no model is written.
     """
     request = Request(model, target, trt_version, jetpack, input_shapes or {}, exact, all_dla, only, skip, load_inputs)
     if backends and not verify:
         raise InputError("--backend says where to compare, and --no-verify says not to. Give only one.")
     reports = report_paths(reports, spare=(model, output, load_inputs))
+    if output is not None:
+        check_writable(output)
     checks.require_tools(backends, build)
 
     planned = plan(request, "rewrite")
@@ -58,11 +60,13 @@ def rewrite(
         write_reports(report, reports)
         raise CheckError(report)
 
+    if output is None:
+        write_reports(report, reports)
+        return replace(report, model=self_contained(result))
     progress("Writing")
-    report = replace(report, model=result.proto, output=None if output is None else str(output))
+    report = replace(report, output=str(output), model=None if has_external_data(result) else result.proto)
     write_reports(report, reports)  # first, since no model may be written if they cannot be
-    if output is not None:
-        save(result, Path(output))
+    save(result, output)
     return report
 
 

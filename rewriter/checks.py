@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rewriter.model.load import ModelFile
+from rewriter.model.file import ModelFile
 from rewriter.pipeline import Plan, progress
 from rewriter.report import wording
 from rewriter.report.console import counted

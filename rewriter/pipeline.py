@@ -12,9 +12,11 @@ from operators.base import Graph, Node, bounds
 from rewriter import selection
 from rewriter.driver.policy import Policy
 from rewriter.driver.run import run
-from rewriter.model.load import ModelFile, load
+from rewriter.model.file import Model, ModelFile
+from rewriter.model.load import load
 from rewriter.model.names import assign_names
-from rewriter.model.prepare import Model, prepare
+from rewriter.model.prepare import prepare
+from rewriter.model.protos import all_nodes
 from rewriter.report import findings
 from rewriter.report.wording import sample
 from rewriter.results import Prediction, Report, Rewrite
@@ -103,7 +105,7 @@ def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
 def _policy(request: Request, original: ModelFile) -> Policy:
     if not (request.only or request.skip):
         return Policy(request.exact, request.all_dla)
-    nodes = list(selection.all_nodes(original.proto))
+    nodes = [node for body in (original.proto.graph, *original.proto.functions) for node in all_nodes(body.node)]
     types = selection.operator_names() | {node.op_type for node in nodes}
     labels = {node.name or next(filter(None, node.output), "") for node in nodes}
     return Policy(

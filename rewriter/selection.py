@@ -1,6 +1,6 @@
 """Reads the names that --only, --skip and selftest are given."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 import onnx
@@ -30,10 +30,3 @@ def _suggestion(name: str, known: Collection[str]) -> str:
     by_lower_case = {candidate.lower(): candidate for candidate in sorted(known)}
     close = get_close_matches(name.lower(), by_lower_case, n=3, cutoff=0.7)
     return f"Did you mean {' or '.join(repr(by_lower_case[match]) for match in close)}?" if close else ""
-
-
-def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    pending = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    while pending:
-        yield (node := pending.pop())
-        pending += (inner for attribute in node.attribute for inner in attribute.g.node)

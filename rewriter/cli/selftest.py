@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from rewriter.cli import options
+from rewriter.errors import InputError
 
 
 @click.command(short_help="Rewrite each operator's own test graphs, and compare.")
@@ -21,6 +22,8 @@ def command(names: tuple[str, ...], save: Path | None) -> None:
     from rewriter.selftest import run_case
 
     operators = select_operators(names)
+    if save:
+        _make_folder(save)
     width = max(len(operator.name) for operator in operators)
     click.echo(f"{'operator':{width}}  cases  largest error")
     catch = not os.environ.get("ONNX_REWRITE_DEBUG")
@@ -40,3 +43,10 @@ def command(names: tuple[str, ...], save: Path | None) -> None:
     click.echo(f"{total - failed:,} of {counted(total, 'case')} passed.")
     if failed:
         raise SystemExit(1)
+
+
+def _make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--save {path}: {error.strerror}. Choose another folder.") from error

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rewriter.errors import InputError
-from rewriter.model.save import write_atomically
+from rewriter.model.save import check_writable, write_atomically
 from rewriter.results import Report
 from rewriter.verify.results import Comparison
 
@@ -27,6 +27,7 @@ def report_paths(paths: Iterable[str | PathLike[str]], spare: Iterable[object] =
             raise InputError(f"--report {path}: the format is not known. End the name in .json, .html or .xml.")
         if path.resolve() in taken:
             raise InputError(f"--report {path}: this run needs that file for something else. Choose another name.")
+        check_writable(path)
     return checked
 
 

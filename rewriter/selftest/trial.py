@@ -12,7 +12,7 @@ import onnx
 
 from operators.base import Case, Operator, Serves
 from rewriter.api import rewrite
-from rewriter.model.load import ModelFile
+from rewriter.model.file import ModelFile
 from rewriter.model.save import write_atomically
 from rewriter.results import Report
 from rewriter.selftest.cases import build_case, declare_outputs, describe, embed
