@@ -9,6 +9,7 @@ from operators.base.graph import FLOATS, FP16_MAX
 
 SPELLED_OUT = "spelled-out"  # the domain of a node that stands for several recognised ones; never written to a model
 FP16_NORMAL = 2.0**-14
+MIXED = "absolute up to 1, then relative"  # a measure of error
 
 
 def real(x: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ or grows exponentially, up to the next bounded operator. Ranges come from interv
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import reduce
 from typing import TypeAlias
 
@@ -100,20 +99,21 @@ def wanted_ranges(graph: Graph) -> list[Tensor]:
     wanted = []
     for node in graph.nodes:
         propagate(node)
-        if node.is_op("Div", "Reciprocal", "Log") or (node.is_op("Pow") and of(node.inputs[1]).high < 0):
+        if node.is_op("Div", "Reciprocal", "Log", "Sqrt", "Pow"):
             operand = node.inputs[node.op == "Div"]
-            if operand.dtype in FLOATS and not operand.is_constant and not is_clear_of_zero(operand):
+            whole_power = node.op == "Pow" and of(node.inputs[1]).low >= 1
+            if operand.dtype in FLOATS and not (operand.is_constant or whole_power or is_clear_of_zero(operand)):
                 wanted.append(operand)
     return list(dict.fromkeys(wanted))
 
 
 def observe(tensor: Tensor, low: float, high: float) -> None:
     """Record the range that real inputs gave, widened by MARGIN away from zero and towards it."""
-    if low <= high and max(-low, high) <= FP16_MAX:
-        known = of(tensor)
+    known = of(tensor)
+    if low <= high and max(-low, high) <= FP16_MAX and (low >= 0 or high < 0):  # only a sign is of use
         low = max(min(low * MARGIN, low / MARGIN), known.low)
         high = min(max(high * MARGIN, high / MARGIN), known.high)
-        tensor.bounds = replace(known, low=low, high=high, finite=True, observed=True)
+        tensor.bounds = Bounds(low, high, observed=True)
 
 
 def is_clear_of_zero(tensor: Tensor) -> bool:
@@ -124,7 +124,8 @@ def is_clear_of_zero(tensor: Tensor) -> bool:
 
 def _measure(values: Array) -> Bounds:
     low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
-    return Bounds(low, high, max(-low, high) <= FP16_MAX) if low <= high else Bounds(finite=False)
+    # FP16's last value counts as beyond it: float16 masks hold it, and the least addition overflows.
+    return Bounds(low, high, max(-low, high) < FP16_MAX) if low <= high else Bounds(finite=False)
 
 
 def _is_large_weight(node: Node, tensor: Tensor) -> bool:

@@ -1,0 +1,147 @@
+"""Attention and its masks.
+
+A mask of -inf cannot pass through DLA's layers, where it would meet a zero weight. A large finite value takes its place.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from operators.activations import clamp
+from operators.base import Approximation, Builder, Case, Decomposition, Input, Node, Tensor, bounds, ints, require
+from operators.logic import mask
+from operators.terms import SPELLED_OUT, affine, finite, is_filled_with, real, scaled
+
+MASKED = -(2.0**15)  # leaves room in FP16 for a score on either side
+_STEP = 32  # FP16's spacing near MASKED, rounded up
+
+_FINITE_MASK = Approximation("scores within 16000 of 0; a mask of -32768 or less hides its score", 1e-6, 2e-3)
+
+
+def masked_scores(b: Builder, scores: Tensor, masks: Sequence[Tensor], axis: int) -> tuple[Tensor, Tensor]:
+    """The scores under boolean and additive masks, and 1 for each row that has a score left, else 0."""
+    keeps, biases = [b.constant(np.ones([1] * scores.rank), like=scores)], []
+    for given in masks:
+        if given.dtype == TensorProto.BOOL:
+            keeps.append(b.cast(given, scores.dtype))
+        elif given.is_constant:
+            require(bounds.of(given).high < -MASKED, "its mask holds NaN or a large positive value")
+            keeps.append(b.constant(given.array > MASKED, like=scores))
+            biases.append(b.constant(np.where(given.array > MASKED, given.array, 0), like=scores))
+        else:
+            biases.append(clamp(b, b.cast(given, scores.dtype), MASKED, -MASKED))
+            keeps.append(b.clip(biases[-1] * (1 / _STEP) - MASKED / _STEP, 0, 1))
+    keep = reduce(
+        lambda a, c: b.reshape(c, [1] * (a.rank - c.rank) + [*c.dims]) if is_filled_with(a, 1) else a * c, keeps
+    )
+    alive = b.max(keep, [axis])
+    shift = keep * -MASKED + MASKED
+    for bias in biases:
+        shift = shift + bias * keep
+    # A row that is masked throughout has equal scores, as it has after adding -3e38.
+    return affine(finite(scores), None if is_filled_with(alive, 1) else keep, shift), alive
+
+
+def _causal(fill: float) -> Any:
+    return np.triu(np.full((4, 4), fill, np.float32), 1)
+
+
+class MaskedSoftmax(Decomposition):
+    """softmax(x * keep - 32768 * (1 - keep)), for a Softmax behind masks of -inf"""
+
+    ops = ("Softmax",)
+    domains = (SPELLED_OUT,)
+    approximation = _FINITE_MASK
+
+    def generate(self) -> Iterator[Case]:
+        def graph(kind: str, body: str, given: Any) -> Case:
+            signature = f"(float[1,2,4,4] x, {kind}[4,4] m, float low) => (float[1,2,4,4] y) <float zero = {{0}}>"
+            return Case.graph(f"{signature} {{ {body} }}", (1, 2, 4, 4), given, np.float32(-np.inf))
+
+        added, guard = "s = Add(x, m)", "p = Softmax(s)  n = IsNaN(p)  y = Where(n, zero, p)"
+        rows = Input((4, 4), np.bool_, values=np.tri(4, k=-1, dtype=np.bool_))
+        yield graph("float", f"{added}  y = Softmax(s)", _causal(-np.inf))
+        yield graph("float", f"{added}  y = Softmax(s)", _causal(-3e38).T[::-1] + np.float32([[-3e37], [0], [1], [2]]))
+        yield graph("float", f"{added}  {guard}", Input((4, 4), values=np.where(rows.values, 0.5, -np.inf).astype("f")))
+        yield graph("bool", f"a = Where(m, zero, low)  s = Add(x, a)  {guard}", rows)
+        yield graph("bool", "s = Where(m, low, x)  y = Softmax(s)", rows)
+        yield graph("float", f"{added}  y = Softmax(s)", np.full((4, 4), -np.inf, np.float32)).declined("NaN")
+
+    def reconstruct(self, node: Node, b: Builder) -> Tensor:
+        x, *given = node.inputs
+        masks = [b.op("Not", m) if hides else m for m, hides in zip(given, node["hides"], strict=True)]
+        scores, alive = masked_scores(b, b.expand(real(x), node.outputs[0].dims), masks, node["axis"])
+        weights = b.op("Softmax", scores, axis=node["axis"])
+        empty_rows = node["empty_rows"]
+        require(empty_rows != "NaN" or not alive.is_constant or alive.array.all(), "a row is all -inf, and gives NaN")
+        return affine(weights, alive, None) if empty_rows == "zero" else weights
+
+
+class Attention(Decomposition):
+    """MaskedSoftmax(Q @ K * scale) @ V"""
+
+    costly = True
+    approximation = _FINITE_MASK
+
+    def generate(self) -> Iterator[Case]:
+        q, k, past = (1, 4, 3, 8), (1, 2, 5, 8), (1, 2, 2, 8)
+        for case in (
+            Case([q, q, q], is_causal=1),
+            Case([q, k, (1, 2, 5, 6), (3, 5)], scale=0.2, softcap=2.0),
+            Case([(2, 3, 16), (2, 5, 8), (2, 5, 8), mask(2, 1, 3, 5)], q_num_heads=4, kv_num_heads=2),
+            Case([q, k, k, None, past, past], is_causal=1, qk_matmul_output_mode=3).giving(4),
+            Case([q, k, k, None, None, None, ints(4)], is_causal=1).at_opset(24),
+        ):
+            yield case.using(all_dla=True)
+        yield Case([q, k, k]).declined("--all-dla")
+
+    def reconstruct(self, node: Node, b: Builder) -> list[Tensor | None]:
+        q, k, v = (
+            _by_heads(b, real(x), node.get(heads))
+            for x, heads in zip(node.inputs, ("q_num_heads", "kv_num_heads", "kv_num_heads"), strict=False)
+        )
+        new_keys = k.length(2)
+        k, v = (
+            x if past is None else b.concat([past, x], 2) for x, past in ((k, node.optional(4)), (v, node.optional(5)))
+        )
+        heads, width = q.length(1), q.length(3)
+        serving = np.arange(heads) // (heads // k.length(1))
+        keys, values = (x if x.length(1) == heads else b.take(x, serving, 1) for x in (k, v))
+        raw = capped = scaled(q, node.get("scale", 1 / math.sqrt(width))) @ b.move_axis(keys, 2, 3)
+        if (cap := node["softcap"]) > 0:
+            capped = b.tanh(scaled(raw, 1 / cap)) * cap
+        masks = _masks(node, b, q.length(2), k.length(2), k.length(2) - new_keys)
+        scores, alive = masked_scores(b, capped, masks, 3)
+        weights = affine(b.op("Softmax", scores, axis=3), alive, None)
+        y = weights @ values
+        if node.inputs[0].rank == 3:
+            y = b.reshape(b.move_axis(y, 1, 2), node.outputs[0].dims)
+        return [y, k, v, (raw, capped, None if masks else capped, weights)[node["qk_matmul_output_mode"]]]
+
+
+def _by_heads(b: Builder, x: Tensor, heads: int) -> Tensor:
+    return x if x.rank == 4 else b.move_axis(b.reshape(x, (*x.dims[:2], heads, x.length(2) // heads)), 1, 2)
+
+
+def _masks(node: Node, b: Builder, queries: int, keys: int, past: int) -> list[Tensor]:
+    """The given mask, and one for all that the attributes and the lengths hide."""
+    key, query = np.arange(keys), np.arange(queries).reshape(1, 1, -1, 1)
+    visible, masks = np.ones((1, 1, 1, keys), np.bool_), []
+    if (lengths := node.get("nonpad_kv_seqlen")) is None:
+        query = query + past
+    else:
+        lengths = np.reshape(lengths, (-1, 1, 1, 1))
+        visible, query = key < lengths, query + lengths - queries
+    if node["is_causal"]:
+        visible = visible & (key <= query)
+    for side, distance in (("left", query - key), ("right", key - query)):
+        if (window := node.get(f"{side}_window_size", -1)) >= 0:
+            visible = visible & (distance <= window)
+    if (given := node.optional(3)) is not None:
+        require(given.length(-1) == keys, f"its mask covers {given.length(-1)} of {keys} keys")
+        masks.append(given)
+    return masks if visible.all() else [*masks, b.constant(visible)]
