@@ -70,7 +70,7 @@ class Approximation:
 class Leftover:
     """Nodes of the result that the target does not take, all for the same reason."""
 
-    op: str
+    ops: dict[str, int]  # how many there are of each type
     reason: str
     declined: str  # why they were not rewritten
     remedy: str

@@ -7,17 +7,14 @@ import click
 @click.argument("names", metavar="[OP]...", nargs=-1)
 def command(names: tuple[str, ...]) -> None:
     """List these operators, or all: the ONNX types that each rewrites, into what, and how exactly."""
-    from rich import box
-    from rich.table import Table
-
     from rewriter.report.catalogue import entry, select_operators
-    from rewriter.report.console import console, text
+    from rewriter.report.console import console, ruled_table, show_table, text
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
+    table = ruled_table()
     table.add_column("operator", no_wrap=True)
     for heading in ("form", "for", "error"):
         table.add_column(heading, overflow="fold")
     for name, types, target, formula, accuracy in map(entry, select_operators(names)):
         form = text(formula) if types == name else text(f"{types}: ", "cyan").append(text(formula, "default"))
         table.add_row(text(name, "bold"), form, target, accuracy)
-    console().print(table)
+    show_table(console(), table)

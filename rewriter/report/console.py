@@ -1,11 +1,44 @@
 """The terminal, on which names from a model stay text."""
 
+from collections.abc import Iterable
+
+from rich import box
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
+
+Row = tuple[str, str, str]  # a heading, its style, and a line
 
 
 def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def ruled_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
+
+
+def show_table(out: Console, table: Table) -> None:
+    """Print it without the spaces that pad each line, which would end up in logs and pasted text."""
+    for segments in out.render_lines(table, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        out.print(line, soft_wrap=True)
+
+
+def show_rows(out: Console, rows: Iterable[Row]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    previous = ""
+    for heading, style, line in rows:
+        table.add_row(Text("" if heading == previous else heading, f"bold {style}"), text(line))
+        previous = heading
+    show_table(out, table)
+
+
+def show_line(out: Console, line: str, style: str = "") -> None:
+    out.print(text(line, style), soft_wrap=True)
 
 
 def printable(value: object) -> str:

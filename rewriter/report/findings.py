@@ -1,5 +1,7 @@
 """Turns graphs and placements into the plain values of a report."""
 
+from collections import Counter
+
 from operators.base import Graph, Node
 from operators.registry import all_operators
 from rewriter.driver.policy import Outcome
@@ -96,12 +98,18 @@ def approximations(graph: Graph) -> tuple[Approximation, ...]:
 
 def leftovers(after: Layers, outcome: Outcome) -> tuple[Leftover, ...]:
     """What the target does not take, grouped by reason, the largest group first."""
-    groups: dict[tuple[str, str, str, str], list[str]] = {}
+    groups: dict[tuple[str, str, str], list[Layer]] = {}
     for node, layer in after.items():
         if layer.device == "gpu" and layer.reason:
             declined = outcome.declined.get(node.writes[0], "") if node.writes else ""
-            groups.setdefault((layer.op, layer.reason, declined, layer.remedy), []).append(layer.name)
+            groups.setdefault((layer.reason, declined, layer.remedy), []).append(layer)
     return tuple(
-        Leftover(op=op, reason=reason, declined=declined, remedy=remedy, nodes=tuple(names))
-        for (op, reason, declined, remedy), names in sorted(groups.items(), key=lambda group: -len(group[1]))
+        Leftover(
+            ops=dict(Counter(layer.op for layer in layers)),
+            reason=reason,
+            declined=declined,
+            remedy=remedy,
+            nodes=tuple(layer.name for layer in layers),
+        )
+        for (reason, declined, remedy), layers in sorted(groups.items(), key=lambda group: -len(group[1]))
     )

@@ -1,19 +1,17 @@
 """The summary of a rewrite, which fits one screen, and the plan that `check` shows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from rewriter.report import wording
-from rewriter.report.console import console, counted, text
+from rewriter.report.console import Row, console, counted, ruled_table, show_line, show_rows, show_table, text
 from rewriter.results import Layer, Leftover, Report
 
 _MOST_KINDS, _MOST_GROUPS, _MOST_NOTICES = 8, 4, 6
-
-Row = tuple[str, str, str]  # a heading, its style, and a line
 
 
 def show_rewrite(report: Report, retry: str | None = None) -> None:
@@ -22,13 +20,13 @@ def show_rewrite(report: Report, retry: str | None = None) -> None:
     _show_head(out, report)
     rows = [*_changes(report), *_left(report.left, _MOST_GROUPS), *_notices(report), *_numbers(report), *_build(report)]
     said = {line for _, _, line in rows}
-    _show_rows(out, [*rows, *(("Failed", "red", line) for line in report.failures.values() if line not in said)])
+    show_rows(out, [*rows, *(("Failed", "red", line) for line in report.failures.values() if line not in said)])
     out.print()
     if report.passed:
-        _show_line(out, f"Wrote {report.output}, which {wording.outlook(report, report.after)}.", "bold green")
+        show_line(out, f"Wrote {report.output}, which {wording.outlook(report, report.after)}.", "bold green")
         _show_command(out, "Build it on the board:", report.trtexec)
     else:
-        _show_line(out, "No model was written.", "bold red")
+        show_line(out, "No model was written.", "bold red")
         _show_command(out, "To leave the nodes at fault as they are:", retry)
 
 
@@ -36,19 +34,19 @@ def show_check(report: Report, rewrite: str) -> None:
     out = console()
     _show_head(out, report, after="rewritten")
     if refused := _refused(report):
-        out.print(refused)
+        show_table(out, refused)
         out.print()
     if rows := [*_approximations(report), *_left(report.left, None), *_notices(report), *_build(report)]:
-        _show_rows(out, rows)
+        show_rows(out, rows)
         out.print()
     style = "bold green" if report.passed else "bold red"
-    _show_line(out, f"As it is, the model {wording.outlook(report, report.before)}.", style)
+    show_line(out, f"As it is, the model {wording.outlook(report, report.before)}.", style)
     if report.rewrites:
         _show_command(out, f"Rewritten, it {wording.outlook(report, report.after)}:", rewrite)
 
 
 def _show_head(out: Console, report: Report, after: str = "after") -> None:
-    _show_line(out, f"{report.source} for {wording.target(report)}", "bold")
+    show_line(out, f"{report.source} for {wording.target(report)}", "bold")
     names, old, new = zip(*wording.figures(report), strict=True)
     table = Table("", box=None, header_style="dim", pad_edge=False)
     for name in names:
@@ -58,25 +56,10 @@ def _show_head(out: Console, report: Report, after: str = "after") -> None:
     out.print("", table, "", sep="\n")
 
 
-def _show_rows(out: Console, rows: Iterable[Row]) -> None:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(no_wrap=True)
-    table.add_column(overflow="fold")
-    previous = ""
-    for heading, style, line in rows:
-        table.add_row(Text("" if heading == previous else heading, f"bold {style}"), text(line))
-        previous = heading
-    out.print(table)
-
-
-def _show_line(out: Console, line: str, style: str = "") -> None:
-    out.print(text(line, style), soft_wrap=True)
-
-
 def _show_command(out: Console, lead: str, command: str | None) -> None:
     if command:
-        _show_line(out, lead)
-        _show_line(out, f"  {command}", "cyan")  # never broken into lines, so that it can be pasted
+        show_line(out, lead)
+        show_line(out, f"  {command}", "cyan")  # never broken into lines, so that it can be pasted
 
 
 def _changes(report: Report) -> Iterator[Row]:
@@ -91,9 +74,9 @@ def _approximations(report: Report) -> Iterator[Row]:
 
 def _left(groups: Sequence[Leftover], most: int | None) -> Iterator[Row]:
     for left in groups[:most]:
-        which = f"{len(left.nodes):,} {left.op} ({wording.sample(left.nodes)})"
+        which = f"{wording.tally(left.ops, _MOST_KINDS)} ({wording.sample(left.nodes)})"
         yield "Left", "yellow", f"{which}: {wording.why_left(left)}"
-    if most and (rest := [left.op for left in groups[most:] for _ in left.nodes]):
+    if most and (rest := sum((Counter(left.ops) for left in groups[most:]), Counter[str]())):
         yield "Left", "yellow", f"{wording.tally(rest, _MOST_KINDS)}: `onnx-rewrite check` gives every reason."
 
 
@@ -136,7 +119,7 @@ def _refused(report: Report) -> Table | None:
     for layer in report.before.nodes:
         if layer.device == "gpu" and layer.verdict != "taken":
             groups.setdefault((layer.op, layer.reason, fate(layer)), []).append(layer.name)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
+    table = ruled_table()
     table.add_column("", justify="right")
     for heading in ("refused", "why", "rewritten"):
         table.add_column(heading, overflow="fold")

@@ -1,7 +1,7 @@
 """The sentences and figures that the terminal and the HTML page share."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rewriter.report.console import counted
 from rewriter.results import Approximation, Leftover, Prediction, Report
@@ -51,7 +51,7 @@ def outlook(report: Report, prediction: Prediction) -> str:
     return f"{pieces}, with {counted(prediction.gpu_layers, 'layer')} on the GPU" if prediction.gpu_layers else pieces
 
 
-def tally(names: Iterable[str], most: int | None = None) -> str:
+def tally(names: Iterable[str] | Mapping[str, int], most: int | None = None) -> str:
     """How many there are of each name, the commonest first."""
     counts = Counter(names).most_common()
     shown = [f"{count:,} {name}" for name, count in counts[:most]]

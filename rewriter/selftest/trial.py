@@ -150,7 +150,8 @@ def _check_declined(reason: str, report: Report) -> None:
 
 def _reasons(report: Report) -> str:
     return "; ".join(
-        f"{left.op} ({' | '.join(filter(None, (left.reason, left.declined, left.remedy)))})" for left in report.left
+        f"{', '.join(left.ops)} ({' | '.join(filter(None, (left.reason, left.declined, left.remedy)))})"
+        for left in report.left
     )
 
 
