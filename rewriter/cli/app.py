@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-from rewriter.cli import check, ops, rewrite, selftest
+from rewriter.cli import check, log, ops, rewrite, selftest
 from rewriter.errors import InputError
 
 _USAGE = """Rewrite an ONNX model so that NVIDIA's DLA or a given TensorRT takes all of it, and show that it computes
@@ -47,6 +47,7 @@ app.add_command(rewrite.command, "rewrite")
 app.add_command(check.command, "check")
 app.add_command(selftest.command, "selftest")
 app.add_command(ops.command, "ops")
+app.add_command(log.command, "log")
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
