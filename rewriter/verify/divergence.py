@@ -23,6 +23,13 @@ def locate(pair: Pair, feed: Feed, tolerance: Tolerance, graphs: tuple[Graph, Gr
     return None
 
 
+def describe(found: Divergence | None) -> str:
+    if not found:
+        return ""
+    rewrites = f", rewritten by {', '.join(found.rewrites[:3])}" if found.rewrites else ""
+    return f"The first tensor to diverge is {found.tensor!r}, from node {found.node!r}{rewrites}."
+
+
 def _suspects(before: Graph, after: Graph, tensor: str, agreeing: set[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The labels of the nodes that were rewritten, or folded away, on the way to a tensor; and by which operators."""
     untouched = {node.label for node in after.nodes if node.origin is None}

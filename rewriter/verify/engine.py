@@ -89,7 +89,7 @@ def build_engine(file: ModelFile, feed: Feed, *, dla: bool) -> Any:
         trt.init_libnvinfer_plugins(get_trt_logger(), "")
         parser = trt.OnnxParser(network, get_trt_logger())
         model = serialized(file, Path(scratch))
-        beside = str(file.path.resolve()) if file.path else None
+        beside = str(file.folder.resolve() / "model.onnx") if file.folder else None  # where external weights are
         if not (parser.parse_from_file(model) if isinstance(model, str) else parser.parse(model, beside)):
             problems = [_parser_problem(parser.get_error(index), file) for index in range(parser.num_errors)]
             raise BuildError("parser", list(dict.fromkeys(problems)) or _logged_problems(log, file))

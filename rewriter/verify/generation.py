@@ -42,7 +42,7 @@ class Generator:
     """Sample 0 is signed, sample 1 positive, sample 2 wide and full of edge values; then they repeat."""
 
     def __init__(self, model: ModelProto, seed: int, input_shapes: Mapping[str, Sequence[int]]) -> None:
-        self.model = model
+        self.model, self.seed = model, seed
         self.inputs = probe.free_inputs(model)
         self.input_shapes = input_shapes
         self.random = np.random.default_rng(seed)

@@ -65,7 +65,7 @@ def to_json(feeds: Iterable[Feed]) -> bytes:
 def read_text(path: Path) -> str:
     """A JSON file's text, in any of the encodings that editors and PowerShell save."""
     data = path.read_bytes()
-    return data.decode(json.detect_encoding(data), errors="replace")
+    return data.decode(json.detect_encoding(data), errors="surrogateescape")
 
 
 class _Interface:

@@ -1,11 +1,14 @@
 """Finds the part of a model that can be compared: all that comes before plugins and random operators."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 
-from onnx import ModelProto, NodeProto, numpy_helper
+from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper, numpy_helper
 
+from rewriter.model.load import ModelFile
 from rewriter.verify import probe
+from rewriter.verify.runners import UNKNOWN_OPERATOR, LoadError, open_runner
 
 RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
@@ -60,15 +63,14 @@ def _drops(dropout: NodeProto, model: ModelProto) -> bool:
 
 @cache
 def _is_known(op: str, domain: str) -> bool:
-    import onnx
-
-    # Both libraries know of some of TensorRT's plugins by schema alone, so ask for a kernel.
-    return onnx.defs.has(op, domain) or (op, domain) in _runtime_kernels()
-
-
-@cache
-def _runtime_kernels() -> frozenset[tuple[str, str]]:
-    from onnxruntime.capi import onnxruntime_pybind11_state as runtime
-
-    kernels = runtime.get_all_opkernel_def()
-    return frozenset((kernel.op_name, kernel.domain) for kernel in kernels if kernel.provider == "CPUExecutionProvider")
+    if defs.has(op, domain):
+        return True
+    if op.endswith("_TRT"):  # ONNX Runtime has schemas for some of TensorRT's plugins, but no kernels
+        return False
+    graph = helper.make_graph([helper.make_node(op, [], ["y"], domain=domain)], "ask", [], [ValueInfoProto(name="y")])
+    imports = [helper.make_opsetid(name, version) for name, version in ({domain: 1} | {"": 17}).items()]
+    try:
+        open_runner(ModelFile(helper.make_model(graph, opset_imports=imports, ir_version=8)), "ort-cpu")
+    except LoadError as error:  # of a known operator, it says that the inputs are missing
+        return not re.search(UNKNOWN_OPERATOR, str(error))
+    return True

@@ -1,5 +1,6 @@
 """What a comparison or a build found."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -19,6 +20,10 @@ class OutputComparison:
     max_abs: float  # the largest |difference|
     rms: float  # root mean square of the difference / spread of the expected values
     detail: str = ""  # where and how it differs
+
+    @classmethod
+    def unmeasured(cls, name: str, backend: str, detail: str) -> "OutputComparison":
+        return cls(name, backend, False, math.inf, math.inf, math.inf, detail)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def half_weight(node: NodeProto, index: int, values: Array) -> Array:
 def stored(file: ModelFile, activation: Activation, weight: Weight | None = None) -> ModelFile:
     """The model with each float tensor of its main graph rounded. 16-bit types become float32, at its ends too."""
     variant = probe.copy_of(probe.inlined(file))
-    graph, folder = variant.proto.graph, str(file.path.parent) if file.path else ""
+    graph, folder = variant.proto.graph, str(file.folder or "")
     _widen(graph, folder)
     types = probe.value_types(variant.proto)
     floats = {name for name, kind in types.items() if kind.tensor_type.elem_type == TensorProto.FLOAT}

@@ -32,6 +32,7 @@ SHAPE_ARITHMETIC = frozenset(
     "Add Cast Concat Constant ConstantOfShape Div Equal Floor Gather Mul Range Reshape Shape Slice Squeeze Sub "  # noqa: SIM905
     "Unsqueeze Where".split()
 )
+UNKNOWN_OPERATOR = "No Op registered|not a registered"
 OLDEST_IR_LIMIT = 10  # every ONNX Runtime that we support loads it
 
 
@@ -82,7 +83,7 @@ def open_runner(file: ModelFile, backend: str | None = None) -> Runner:
     try:
         return Runner(file, "ort-cpu")
     except LoadError as error:
-        if not re.search(r"NOT_IMPLEMENTED|support for domain|No Op registered|not a registered|NumPy", str(error)):
+        if not re.search(f"{UNKNOWN_OPERATOR}|NOT_IMPLEMENTED|support for domain|NumPy", str(error)):
             raise
         with contextlib.suppress(LoadError):
             return Runner(file, "reference")
@@ -123,7 +124,7 @@ def one_line(error: object) -> str:
 
 
 def serialized(file: ModelFile, scratch: Path) -> bytes | str:
-    """The model's bytes, whose external weights lie beside `file.path`; or, past protobuf's 2 GB, a copy's path."""
+    """The model's bytes, whose external weights lie in `file.folder`; or, past protobuf's 2 GB, a copy's path."""
     from google.protobuf.message import EncodeError
 
     with contextlib.suppress(ValueError, EncodeError):
@@ -154,7 +155,7 @@ def _polygraphy_runner(file: ModelFile, backend: str) -> Any:
     for value in (*probe.free_inputs(file.proto), *file.proto.graph.output):
         if (kind := probe.tensor_type(value.type).elem_type) >= TensorProto.BFLOAT16:
             raise TypeError(f"ONNX Runtime exchanges no {TensorProto.DataType.Name(kind)} tensors with NumPy")
-    provider, folder = CUDA if backend == "ort-cuda" else CPU, file.path.parent if file.path else None
+    provider, folder = CUDA if backend == "ort-cuda" else CPU, file.folder
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         try:
             session = _session(serialized(file, Path(scratch)), folder, provider)
@@ -228,8 +229,8 @@ def _reference_runner(file: ModelFile) -> Any:
     from polygraphy.backend.base import BaseRunner
 
     model = probe.copy_of(file).proto
-    if file.path:
-        onnx.load_external_data_for_model(model, str(file.path.parent))
+    if file.folder:
+        onnx.load_external_data_for_model(model, str(file.folder))
     evaluator = ReferenceEvaluator(model)
 
     class ReferenceRunner(BaseRunner):  # type: ignore[misc]

@@ -68,7 +68,7 @@ class Tally:
         return record.agreed.append(replace(result, passed=True, error=error))
 
     def unmeasured(self, name: str, detail: str) -> OutputComparison:
-        return OutputComparison(name, self.backend, False, math.inf, math.inf, math.inf, detail)
+        return OutputComparison.unmeasured(name, self.backend, detail)
 
     def fail(self, feed: Feed, result: OutputComparison) -> None:
         self.records[result.name].differed.append(result)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from operators.base.graph import Array, Graph
 from rewriter.errors import InputError
 from rewriter.verify import probe
-from rewriter.verify.divergence import locate
+from rewriter.verify.divergence import describe, locate
 from rewriter.verify.generation import Generator
 from rewriter.verify.inputs import Feed, InputShapes
 from rewriter.verify.pair import Pair
@@ -92,7 +92,8 @@ class Trial:
         result = verdict(tallies, count, self.warnings, obstacle)
         for tally in tallies:
             if tally.failure and tally.backend in ("ort-cpu", "reference"):
-                return replace(result, divergence=locate(pair, tally.failure[0], tally.tolerance, self.graphs))
+                found = locate(pair, tally.failure[0], tally.tolerance, self.graphs)
+                return replace(result, divergence=found, summary=f"{result.summary} {describe(found)}".strip())
         return result
 
     def count(self) -> tuple[list[Tally], int]:

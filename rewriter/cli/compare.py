@@ -1,0 +1,41 @@
+"""onnx-rewrite compare"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rewriter.cli import options
+
+seed = click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seed of the generated inputs.")
+tolerances = options.together(
+    click.option("--atol", type=float, metavar="X", help="Allow atol + rtol x |expected|, in place of the default."),
+    click.option("--rtol", type=float, metavar="X", help="Alone: allow rtol x (|expected| + the typical size)."),
+)
+
+
+@click.command(short_help="Compare two models' numbers, across backends.")
+@click.argument("a", metavar="A.onnx", type=options.PATH)
+@click.argument("b", metavar="B.onnx", type=options.PATH)
+@options.backend
+@options.input_shape
+@options.load_inputs
+@click.option("--save-inputs", type=options.PATH, metavar="FILE", help="Write the inputs as Polygraphy's JSON.")
+@seed
+@tolerances
+@options.report
+def command(a: Path, b: Path, reports: tuple[Path, ...], **settings: Any) -> None:
+    """Run A on ONNX Runtime's CPU as the truth, and B on each backend. Exit 1 unless every output agrees."""
+    from rewriter.errors import InputError
+    from rewriter.report.comparison import show_comparison
+    from rewriter.report.files import report_paths, write_reports
+    from rewriter.verify.comparison import compare
+
+    report_paths(reports)
+    result = compare(a, b, **settings)
+    write_reports(result, reports)
+    if result.status == "not verified" and not result.outputs:
+        raise InputError(result.summary)
+    show_comparison(result)
+    if not result.passed:
+        raise SystemExit(1)

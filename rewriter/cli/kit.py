@@ -1,0 +1,105 @@
+"""onnx-rewrite kit"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from rewriter.cli import compare, options
+
+if TYPE_CHECKING:
+    from rewriter.verify.kit import KitCase
+
+
+@click.group(short_help="Test models on a board that has only trtexec.")
+def command() -> None:
+    """Write a folder, run its script on the board, and compare what comes back."""
+
+
+@command.command(short_help="Write the folder to take to the board.")
+@click.argument("folder", type=options.PATH)
+@click.argument("names", metavar="{A.onnx B.onnx | --selftest [OP]...}", nargs=-1)
+@click.option("--selftest", is_flag=True, help="Take the test graphs of these operators, or of all.")
+@click.option("--device", type=click.Choice(["dla", "gpu"]), help="Where B runs. Default: dla, with GPU fallback.")
+@options.input_shape
+@options.load_inputs
+@compare.seed
+def write(
+    folder: Path,
+    names: tuple[str, ...],
+    selftest: bool,
+    device: str | None,
+    input_shapes: Mapping[str, Sequence[int]],
+    load_inputs: Path | None,
+    seed: int,
+) -> None:
+    """Write FOLDER with the models, their inputs and run.sh. B runs on the board, and A is the truth."""
+    from rewriter.report.console import counted, printable
+    from rewriter.verify.comparison import prepare_pair
+    from rewriter.verify.kit import case_of, write_kit
+
+    if selftest and (input_shapes or load_inputs or seed):
+        raise click.UsageError("The self-tests bring their own inputs.")
+    if selftest:
+        count = write_kit(folder, _selftest_cases(names, device))
+    elif len(names) == 2:
+        pair, samples = prepare_pair(names[0], names[1], input_shapes, load_inputs, seed)
+        count = write_kit(folder, [case_of(pair, samples, device or "dla")])
+    else:
+        raise click.UsageError("Give the original and the rewritten model, or --selftest.")
+    click.echo(printable(f"Wrote {folder}, with {counted(count, 'case')}. Copy it to the board and run `sh run.sh`."))
+    click.echo(
+        printable(f"Then copy its results folder back, and run: onnx-rewrite kit compare {shlex.quote(str(folder))}")
+    )
+
+
+@command.command("compare", short_help="Compare the board's results with the originals'.")
+@click.argument("folder", type=options.PATH)
+@compare.tolerances
+@options.report
+def judge(folder: Path, atol: float | None, rtol: float | None, reports: tuple[Path, ...]) -> None:
+    """Compare FOLDER/results with ONNX Runtime's outputs. Exit 1 unless every case ran and agrees."""
+    from rewriter.report.comparison import show_cases, show_comparison
+    from rewriter.report.files import report_paths, write_reports
+    from rewriter.verify.comparison import fixed_tolerance
+    from rewriter.verify.kit import judge_kit, merged
+
+    report_paths(reports)
+    results = judge_kit(folder, fixed_tolerance(atol, rtol))
+    result = merged(results)
+    write_reports(result, reports)
+    if len(results) > 1:
+        show_cases(results, result)
+    else:
+        show_comparison(result)
+    if not result.passed:
+        raise SystemExit(1)
+
+
+def _selftest_cases(names: Sequence[str], device: str | None) -> Iterator[KitCase]:
+    """The cases that rewrite something and that a board can run. `device` keeps only those meant for it."""
+    from operators.base import Serves
+    from rewriter.errors import InputError
+    from rewriter.model.load import load
+    from rewriter.report.catalogue import select_operators
+    from rewriter.selftest import run_case
+    from rewriter.verify.kit import KitCase, is_runnable
+    from rewriter.verify.pair import Pair
+
+    for operator in select_operators(names):
+        for index, case in enumerate(operator.generate()):
+            target = case.options.get("target", "dla" if Serves.DLA in operator.serves else "tensorrt")
+            meant_for = "gpu" if target == "tensorrt" else "dla"
+            if case.declined_for or device not in (None, meant_for):
+                continue
+            trial = run_case(operator, case)
+            if trial.fault:
+                raise InputError(f"case {index} of {operator.name} fails here: see `onnx-rewrite selftest`")
+            last = trial.pairs[-1]  # between other layers, where there is such a form
+            pair = Pair(load(last.original), load(last.rewritten))
+            if is_runnable(pair) and not pair.interface_faults():
+                yield KitCase(f"{operator.name}_{index}", meant_for, pair, [last.feed])
