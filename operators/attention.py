@@ -1,25 +1,37 @@
 """Attention and its masks.
 
-A mask of -inf cannot pass through DLA's layers, where it would meet a zero weight. A large finite value takes its place.
+A mask of -inf cannot pass through DLA's layers, where it would meet a zero weight. A large number stands in for it.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
 from operators.activations import clamp
-from operators.base import Approximation, Builder, Case, Decomposition, Input, Node, Tensor, bounds, ints, require
+from operators.base import (
+    Approximation,
+    Array,
+    Builder,
+    Case,
+    Decomposition,
+    Input,
+    Node,
+    Tensor,
+    bounds,
+    ints,
+    require,
+)
+from operators.base.case import CaseInput
 from operators.logic import mask
 from operators.terms import SPELLED_OUT, affine, finite, is_filled_with, real, scaled
 
 MASKED = -(2.0**15)  # leaves room in FP16 for a score on either side
 _STEP = 32  # FP16's spacing near MASKED, rounded up
 
-_FINITE_MASK = Approximation("scores within 16000 of 0; a mask of -32768 or less hides its score", 1e-6, 2e-3)
+_FINITE_MASK = Approximation("scores within 16000 of 0", 1e-6, 2e-3)
 
 
 def masked_scores(b: Builder, scores: Tensor, masks: Sequence[Tensor], axis: int) -> tuple[Tensor, Tensor]:
@@ -46,7 +58,7 @@ def masked_scores(b: Builder, scores: Tensor, masks: Sequence[Tensor], axis: int
     return affine(finite(scores), None if is_filled_with(alive, 1) else keep, shift), alive
 
 
-def _causal(fill: float) -> Any:
+def _causal(fill: float) -> Array:
     return np.triu(np.full((4, 4), fill, np.float32), 1)
 
 
@@ -58,7 +70,7 @@ class MaskedSoftmax(Decomposition):
     approximation = _FINITE_MASK
 
     def generate(self) -> Iterator[Case]:
-        def graph(kind: str, body: str, given: Any) -> Case:
+        def graph(kind: str, body: str, given: CaseInput) -> Case:
             signature = f"(float[1,2,4,4] x, {kind}[4,4] m, float low) => (float[1,2,4,4] y) <float zero = {{0}}>"
             return Case.graph(f"{signature} {{ {body} }}", (1, 2, 4, 4), given, np.float32(-np.inf))
 

@@ -15,7 +15,7 @@ from operators.terms import MIXED, SPELLED_OUT, affine, finite, real, reduced_ax
 
 _MOST_SIZED_BY_MEAN = 2048  # among more values, one outlier's square could overflow unless the largest sets the scale
 _MOST_VALUES = 1 << 26
-_LEAST_EPSILON = 2.0**-56  # far below the square of FP16's smallest value
+_NEGLIGIBLE = 2.0**-27  # far below FP16's smallest value
 _SLACK = 4  # the rough factor's square is within this of its aim, with room to spare
 
 _AT_ANY_SCALE = Approximation("any x", 3e-6, 3e-3, MIXED)
@@ -33,25 +33,35 @@ def _rough_factor(b: Builder, size: Tensor, floor: float, aim: float) -> Tensor:
     return powers.hinges(b, size, FP16_MAX, knots, 0.8 * aim / (knots + floor))
 
 
-def _inverse_rms(b: Builder, x: Tensor, axes: Sequence[int], epsilon: float, gain: float = 1) -> list[Tensor]:
-    """x * rough, and two factors, rough and fine, whose product is gain / sqrt(mean(x * x) + epsilon)."""
+def _inverse_rms(
+    b: Builder, x: Tensor, axes: Sequence[int], epsilon: float, gain: float = 1, guard: str | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """x * rough, and two factors, rough and fine, whose product is gain / sqrt(mean(x * x) + epsilon).
+
+    With a `guard`, Add or Max, epsilon joins after the root.
+    """
     count, magnitude = _count(finite(real(x)), axes), b.op("Abs", x)
     require(0 <= epsilon <= FP16_MAX, f"epsilon {epsilon:g} is not within 0 to {FP16_MAX:g}")
     if count <= _MOST_SIZED_BY_MEAN:
         size, aim = b.mean(magnitude, axes), 1 / 16 if count > 1024 else 1 / 8
-        low, high = aim**2 / 2, aim**2 * count
+        low, high = aim**2 / 2 / _SLACK, aim**2 * count * _SLACK
     else:
         size, aim = b.max(magnitude, axes), 2.0 ** round(math.log2(count) / 2 - 6)
-        low, high = aim**2 / count, aim**2
-    floor = max(math.sqrt(epsilon), max(aim, 1) * 2.0**-15)
-    low *= max(epsilon / floor**2, 2.0**-18)  # values far below the floor are not brought all the way up
-    factor = _rough_factor(b, size, floor, aim)
-    z = x * factor
+        low, high = aim**2 / count / _SLACK, aim**2 * _SLACK
+    least = epsilon if guard else math.sqrt(epsilon)
+    floor = max(least, max(aim, 1) * 2.0**-15)
+    # Values far below the floor are not brought all the way up, so only epsilon keeps their spread from 0.
+    low = max(low * (least / floor) ** 2, powers.SMALLEST_RADICAND)
+    rough = _rough_factor(b, size, floor, aim)
+    z = x * rough
     spread = b.mean(z * z, axes)
-    if epsilon > _LEAST_EPSILON:
-        root = scaled(factor, math.sqrt(epsilon))
-        spread = spread + root * root
-    return [z, factor, powers.rsqrt(b, spread, max(low / _SLACK, 2.0**-30), high * _SLACK, gain)]
+    if least < _NEGLIGIBLE:
+        return z, rough, powers.rsqrt(b, spread, low, high, gain)
+    margin = scaled(rough, least)
+    if guard is None:
+        return z, rough, powers.rsqrt(b, spread + margin * margin, low, high, gain)
+    divisor = b.op(guard, spread * powers.rsqrt(b, spread, powers.SMALLEST_RADICAND, high), margin)
+    return z, rough, scaled(powers.reciprocal(b, divisor, math.sqrt(low), 2 * math.sqrt(high)), gain)
 
 
 def unit_rms(b: Builder, x: Tensor, axes: Sequence[int], epsilon: float, gain: float = 1) -> Tensor:
@@ -101,7 +111,7 @@ class LayerNormalization(Decomposition):
         x, epsilon = real(node.inputs[0]), node["epsilon"]
         axes = node.get("axes") or range(node.axis(), x.rank)
         mean = b.mean(x, axes)
-        z, rough, fine = _inverse_rms(b, x - mean, axes, epsilon, node.get("gain", 1))
+        z, rough, fine = _inverse_rms(b, x - mean, axes, epsilon, node.get("gain", 1), node.get("guard"))
         results = [affine(z * fine, node.optional(1), node.optional(2))]
         if len(node.writes) > 1:
             results += [b.cast(statistic, node["stash_type"]) for statistic in (mean, rough * fine)]
@@ -122,8 +132,9 @@ class RMSNormalization(Decomposition):
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x = node.inputs[0]
-        unit = unit_rms(b, x, node.get("axes") or range(node.axis(), x.rank), node["epsilon"], node.get("gain", 1))
-        return affine(b.cast(unit, node.outputs[0].dtype), node.optional(1), None)
+        axes = node.get("axes") or range(node.axis(), x.rank)
+        z, _, fine = _inverse_rms(b, x, axes, node["epsilon"], node.get("gain", 1), node.get("guard"))
+        return affine(b.cast(z * fine, node.outputs[0].dtype), node.optional(1), None)
 
 
 class GroupNormalization(Decomposition):

@@ -12,6 +12,8 @@ from operators.base import Array, Builder, Limits, Tensor, require
 from operators.base.graph import FP16_MAX
 from operators.terms import scaled
 
+SMALLEST_RADICAND = 2.0**-30  # the reciprocal of its root is the last power of two that FP16 holds
+
 _MOST_BANK_VALUES = Limits.tensor_bytes // 8  # two such tensors in FP16, in half of a loadable's memory
 _TANH_IS_ONE = 8.0
 _LOG_STEP = 0.75  # the logarithm of the ratio of two slopes. It is also their weight, so FP16 must hold it exactly

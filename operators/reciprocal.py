@@ -10,10 +10,9 @@ from operators.base import Approximation, Builder, Case, Decomposition, Input, N
 from operators.base.graph import FP16_MAX
 from operators.terms import MIXED, finite, real, reduced_axes
 
-SMALLEST_RADICAND = 2.0**-30  # the reciprocal of its root is the last power of two that FP16 holds
 LONGEST_LOG_SOFTMAX = 1 << 16
 
-_SHOWN = f"as the graph proves or --load-inputs shows, with a margin of {bounds.MARGIN} times"
+_SHOWN = f"proved, or seen with {bounds.MARGIN}x margin"
 _REMEDY = "--load-inputs can show the range"
 
 
@@ -31,7 +30,7 @@ def inverse(b: Builder, x: Tensor) -> Tensor:
 
 def inverse_root(b: Builder, x: Tensor) -> Tensor:
     require(bounds.of(real(x)).low >= 0, f"its operand is not known to be 0 or more: {_REMEDY}")
-    return powers.rsqrt(b, finite(x), *span(x, SMALLEST_RADICAND))
+    return powers.rsqrt(b, finite(x), *span(x, powers.SMALLEST_RADICAND))
 
 
 def _positive(op: str, *, floor: float = 0.01) -> Case:
@@ -44,7 +43,7 @@ class Reciprocal(Decomposition):
     """y = chords of 1 / x between powers of two, then twice y = y * (2 - x * y); Div(a, x) is a * y"""
 
     ops = ("Reciprocal", "Div")
-    approximation = Approximation(f"x of one sign and at least 2^-15 in size, {_SHOWN}", 1.3e-5, 2e-3, "relative")
+    approximation = Approximation(f"abs(x) >= 2^-15, {_SHOWN}", 1.3e-5, 2e-3, "relative")
 
     def matches(self, node: Node) -> bool:
         return super().matches(node) and not node.inputs[-1].is_constant
@@ -66,7 +65,7 @@ class Reciprocal(Decomposition):
 class Sqrt(Decomposition):
     """x * y, with y = chords of 1 / sqrt(x) between powers of two, then twice y = y * (3 - x * y * y) / 2"""
 
-    approximation = Approximation(f"x of 0, or at least 2^-30, {_SHOWN}", 2e-6, 2e-3, "relative")
+    approximation = Approximation("x >= 0, proved or seen", 2e-6, 2e-3, "relative")
 
     def generate(self) -> Iterator[Case]:
         yield _positive("Sqrt(p)", floor=0.0)
@@ -104,7 +103,7 @@ class HalfOrNegativePower(Decomposition):
 class Log(Decomposition):
     """c + the sum of tanh(x * r^k) * log(r) over k"""
 
-    approximation = Approximation(f"x of at least 2^-15, {_SHOWN}", 1e-4, 2e-2)
+    approximation = Approximation(f"x >= 2^-15, {_SHOWN}", 1e-4, 2e-2)
 
     def generate(self) -> Iterator[Case]:
         yield _positive("Log(p)")

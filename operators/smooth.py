@@ -96,7 +96,7 @@ class Elu(Decomposition):
     """relu(x) + alpha * t * p(t), with t = tanh(relu(-x) / 2); Selu and Celu scale it"""
 
     ops = ("Elu", "Selu", "Celu")
-    approximation = Approximation("any x; the error grows with alpha and gamma", 3e-5, 3e-3, MIXED)
+    approximation = Approximation("any x", 3e-5, 3e-3, MIXED)
 
     def generate(self) -> Iterator[Case]:
         yield from _cases()

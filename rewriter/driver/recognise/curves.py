@@ -1,0 +1,89 @@
+"""Activations spelled out in element-wise nodes.
+
+Exporters group the same arithmetic in many ways, so the nodes are not matched by pattern. They are run on probe values.
+Only operators without a threshold take part, so that nothing can hide between or beyond the probes.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from operators.base import Array, Node, Tensor
+from rewriter.driver.recognise.index import Index, scalar
+
+_MOST_NODES = 14
+_TOLERANCE = {TensorProto.FLOAT: 1e-5, TensorProto.FLOAT16: 1e-3}  # for the rounding of the model's constants
+_PROBES = np.outer((-1, 1), np.concatenate([np.arange(1, 25) / 4, (1e-3, 0.1, 8, 12, 20, 50, 300)])).ravel()
+
+_erf = np.vectorize(math.erf, otypes=[float])
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
+def _softplus(x: Array) -> Array:
+    return np.asarray(np.logaddexp(x, 0))
+
+
+_STEPS: dict[str, Callable[..., Array]] = {
+    **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Neg": np.negative},
+    **{"Reciprocal": np.reciprocal, "Abs": np.abs, "Exp": np.exp, "Log": np.log, "Identity": np.asarray},
+    **{"Erf": _erf, "Tanh": np.tanh, "Sigmoid": _sigmoid, "Softplus": _softplus},
+}
+_TELLTALES = {"Erf", "Tanh", "Softplus", "Exp", "Abs"}
+
+
+@cache
+def _known() -> list[tuple[str, dict[str, Any], Array]]:
+    x = _PROBES
+    return [
+        ("Gelu", {"approximate": "none"}, x * (1 + _erf(x / math.sqrt(2))) / 2),
+        ("Gelu", {"approximate": "tanh"}, x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2),
+        ("Mish", {}, x * np.tanh(_softplus(x))),
+        ("Softplus", {}, _softplus(x)),
+        ("Softsign", {}, x / (1 + np.abs(x))),
+        ("Sigmoid", {}, _sigmoid(x)),
+        ("Swish", {}, x * _sigmoid(x)),
+    ]
+
+
+def find(end: Node, index: Index) -> Node | None:
+    if not end.is_op("Mul", "Div", "Add", "Log", "Reciprocal") or end.outputs[0].dtype not in _TOLERANCE:
+        return None
+    for x, nodes in _functions_of_one_tensor(end, index):
+        values = _run(x, nodes)
+        errors = [np.max(np.abs(values - want) / np.maximum(np.abs(want), 1)) for _, _, want in _known()]
+        if np.min(errors) <= _TOLERANCE[end.outputs[0].dtype] and x.shape == end.outputs[0].shape:
+            op, attrs, _ = _known()[np.argmin(errors)]
+            return index.form(op, [x], end, spelled=False, **attrs)
+    return None
+
+
+def _functions_of_one_tensor(end: Node, index: Index) -> Iterator[tuple[Tensor, list[Node]]]:
+    """Ever longer runs of nodes, last first, that compute `end` from one tensor and scalars."""
+    nodes: list[Node] = []
+    needed, forked = {end.outputs[0]}, False
+    while len(nodes) < _MOST_NODES:
+        makers = [index.producers[tensor] for tensor in needed if tensor in index.producers]
+        node = max(makers, key=index.position.__getitem__, default=None)
+        if node is None or not node.is_op(*_STEPS):
+            return
+        nodes.append(node)
+        needed = (needed - {node.outputs[0]}) | {tensor for tensor in node.inputs if scalar(tensor) is None}
+        forked = forked or len(needed) > 1 or node.op == "Exp"  # every known curve uses x twice, or an Exp
+        if forked and len(needed) == 1 and any(node.op in _TELLTALES for node in nodes):
+            yield next(iter(needed)), nodes
+
+
+def _run(x: Tensor, nodes: list[Node]) -> Array:
+    values = {x: _PROBES}
+    with np.errstate(all="ignore"):
+        for node in reversed(nodes):
+            operands = (values[tensor] if tensor in values else scalar(tensor) for tensor in node.inputs)
+            values[node.outputs[0]] = _STEPS[node.op](*operands)
+    return np.nan_to_num(values[nodes[0].outputs[0]], nan=math.inf)

@@ -1,0 +1,143 @@
+"""Norms spelled out as a tensor, centred or not, over the root of its mean square."""
+
+import math
+from dataclasses import dataclass
+
+from operators.base import Node, Tensor, require
+from operators.terms import reduced_axes
+from rewriter.driver.recognise.index import Index, Product, scalar
+
+_LARGEST_GAIN = 256  # it is folded into constants that FP16 must hold
+
+
+@dataclass
+class _Spread:
+    """factor * guard(rms(x), epsilon). The guard is Add or Max after the root, or None for an Add under it."""
+
+    x: Tensor
+    axes: list[int]
+    factor: float
+    epsilon: float = 0
+    guard: str | None = None
+
+
+def find(end: Node, index: Index) -> Node | None:
+    if end.is_op("Add", "Sub"):
+        return _find_distributed(end, index)
+    if not end.is_op("Mul", "Div") or any(operand.is_constant for operand in end.inputs):
+        return None
+    for divisor, power in index.product(end.outputs[0]).powers.items():
+        if spread := _spread(divisor, -power, index):
+            product = index.product(end.outputs[0], whole=[spread.x, divisor])
+            del product.powers[divisor]
+            centred = _centred(spread.x, spread.axes, index)
+            for top in product.powers:
+                if top is spread.x or (centred and _centred(top, spread.axes, index) is centred):
+                    require(product.powers.pop(top) == 1, "it is not linear in its input")
+                    return _norm(end, index, spread, centred, product)
+    return None
+
+
+def _find_distributed(end: Node, index: Index) -> Node | None:
+    """TensorFlow's x * r + (bias - mean * r)."""
+    terms = [(end.inputs[0], 1), (end.inputs[1], -1 if end.op == "Sub" else 1)]
+    for term, sign in list(terms):
+        if (inner := index.maker(term, "Add", "Sub")) and any(operand.is_constant for operand in inner.inputs):
+            terms.remove((term, sign))
+            terms += [(inner.inputs[0], sign), (inner.inputs[1], -sign if inner.op == "Sub" else sign)]
+    biases = [term for term, sign in terms if term.is_constant and sign == 1]
+    varying = [(term, sign) for term, sign in terms if term not in biases]
+    if len(varying) != 2 or len(biases) > 1 or not all(index.maker(term, "Mul", "Div") for term, _ in varying):
+        return None
+    for divisor, power in index.product(varying[0][0]).powers.items():
+        if (spread := _spread(divisor, -power, index)) and (x := _centred(spread.x, spread.axes, index)):
+            top, low = (index.product(term, whole=[x, divisor]) for term, _ in varying)
+            top.gain, low.gain = top.gain * varying[0][1], low.gain * varying[1][1]
+            top, low = (top, low) if x in top.powers else (low, top)
+            means = [part for part in low.powers if _mean_of(part, spread.axes, index) is x]
+            require(means and top.powers.pop(x, 0) == 1 == low.powers.pop(means[0]), "it does not subtract the mean")
+            require(top == Product(-low.gain, low.powers), "x and its mean are scaled differently")
+            require(top.powers.pop(divisor, 0) == power, "it does not divide by the spread")
+            return _norm(end, index, spread, x, top, *biases)
+    return None
+
+
+def _norm(end: Node, index: Index, spread: _Spread, centred: Tensor | None, rest: Product, *bias: Tensor) -> Node:
+    scales, gain = list(rest.powers), rest.gain / spread.factor
+    require(list(rest.powers.values()) in ([], [1]) and all(s.is_constant for s in scales), "it has other factors")
+    require(1 / _LARGEST_GAIN <= abs(gain) <= _LARGEST_GAIN, "its gain is extreme")
+    require(spread.x.shape == end.outputs[0].shape, "it broadcasts its input")
+    op, x = ("LayerNormalization", centred) if centred else ("RMSNormalization", spread.x)
+    operands = [x, *(scales or [None]), *bias] if scales or bias else [x]
+    return index.form(op, operands, end, axes=spread.axes, epsilon=spread.epsilon, guard=spread.guard, gain=gain)
+
+
+def _spread(tensor: Tensor, power: float, index: Index) -> _Spread | None:
+    """What `tensor ** power` is, if it is a root mean square, with or without a guard against 0."""
+    if power not in (0.5, 1):
+        return None
+    guard, least = None, 0.0
+    if node := index.maker(tensor, "Add", "Max", "Clip"):
+        if node.op == "Clip":
+            require(node.get("max", math.inf) > 1e38, "it is clipped from above")
+        operands = sorted(node.inputs[:2] if node.op == "Clip" else node.inputs, key=lambda x: x.is_constant)
+        if len(operands) != 2 or (value := scalar(operands[1])) is None or value < 0:
+            return None
+        tensor, least, guard = operands[0], value, "Add" if node.op == "Add" else "Max"
+    inner = index.product(tensor)
+    if len(inner.powers) != 1 or inner.gain <= 0:
+        return None
+    ((total, own),) = inner.powers.items()
+    if (found := _mean_square(total, own * power, index)) is None:
+        return None
+    found.factor *= inner.gain**power
+    if power == 0.5 and guard == "Add":
+        found.epsilon = least / found.factor**2
+    else:
+        found.epsilon, found.guard = least**power / found.factor, guard
+    return found
+
+
+def _mean_square(total: Tensor, power: float, index: Index) -> _Spread | None:
+    """What `total ** power` is, if it is a multiple of a root mean square."""
+    if (node := _reduction(total, index, "ReduceL2", "ReduceSumSquare", "ReduceSum", "ReduceMean")) is None:
+        return None
+    x, axes = index.source(node.inputs[0]), _axes(node)
+    if power != (1 if node.op == "ReduceL2" else 0.5):
+        return None
+    if not node.is_op("ReduceL2", "ReduceSumSquare"):
+        square = index.maker(x, "Mul", "Pow")
+        if square is None:
+            return None
+        x, other = map(index.source, square.inputs)
+        if not (x is other if square.op == "Mul" else scalar(other) == 2) or x.shape != square.outputs[0].shape:
+            return None
+    if magnitude := index.maker(x, "Abs"):
+        x = index.source(magnitude.inputs[0])
+    is_mean = node.is_op("ReduceMean", "GlobalAveragePool")
+    return _Spread(x, axes, 1 if is_mean else math.sqrt(math.prod(map(x.length, axes))))
+
+
+def _centred(tensor: Tensor, axes: list[int], index: Index) -> Tensor | None:
+    """The x of which this is x - mean(x)."""
+    node = index.maker(tensor, "Sub")
+    return x if node and (x := index.source(node.inputs[0])) is _mean_of(node.inputs[1], axes, index) else None
+
+
+def _mean_of(tensor: Tensor, axes: list[int], index: Index) -> Tensor | None:
+    node = _reduction(tensor, index, "ReduceMean")
+    return index.source(node.inputs[0]) if node and _axes(node) == axes else None
+
+
+def _reduction(tensor: Tensor, index: Index, *ops: str) -> Node | None:
+    """The reduction that gives a tensor, if that broadcasts back along the reduced axes."""
+    ops += ("GlobalAveragePool",) if "ReduceMean" in ops else ()
+    if (node := index.maker(index.source(tensor, "Reshape", "Unsqueeze"), *ops)) is None:
+        return None
+    x, axes = node.inputs[0], _axes(node)
+    kept = tuple(1 if axis in axes else length for axis, length in enumerate(x.dims))
+    return node if axes and (1,) * (x.rank - tensor.rank) + tensor.dims == kept else None
+
+
+def _axes(node: Node) -> list[int]:
+    return list(range(2, node.inputs[0].rank)) if node.op == "GlobalAveragePool" else reduced_axes(node)

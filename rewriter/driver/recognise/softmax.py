@@ -1,0 +1,89 @@
+"""A Softmax behind attention masks, and one spelled out through Exp."""
+
+import math
+from typing import NamedTuple
+
+from operators.attention import MASKED
+from operators.base import Node, Tensor, bounds, require
+from operators.terms import is_filled_with, reduced_axes
+from rewriter.driver.recognise.index import Index
+
+_MOST_MASKS = 4
+_VIEWS = ("Reshape", "Unsqueeze", "Squeeze", "Expand", "Transpose", "Slice")
+
+
+class _Mask(NamedTuple):
+    tensor: Tensor  # booleans, or values to add
+    lowest: float
+    hides: bool = False  # where it is true
+
+
+def find_masked(end: Node, index: Index) -> Node | None:
+    """Softmax(scores + mask) or Softmax(Where(...)), with PyTorch's Where(IsNaN(p), 0, p) after it or not."""
+    softmax = _guarded_softmax(end, index) or end
+    if not softmax.is_op("Softmax"):
+        return None
+    guarded, scores, masks = softmax is not end, softmax.inputs[0], list[_Mask]()
+    while len(masks) < _MOST_MASKS and (peeled := _peel(scores, index, guarded)):
+        scores, masks = peeled[0], masks + peeled[1]
+    if not (masks or guarded) or not bounds.of(scores).finite:
+        return None
+    infinite = [mask.lowest == -math.inf for mask in masks]
+    empty_rows = "zero" if guarded and any(infinite) else "NaN" if all(infinite) else "even"
+    inputs, hides = [scores, *(mask.tensor for mask in masks)], [mask.hides for mask in masks]
+    return index.form("Softmax", inputs, end, axis=softmax.axis(), hides=hides, empty_rows=empty_rows)
+
+
+def find_quotient(end: Node, index: Index) -> Node | None:
+    """Exp(x) / ReduceSum(Exp(x)), with or without the largest x taken off first."""
+    if not end.is_op("Div") or not (exp := index.maker(end.inputs[0], "Exp")):
+        return None
+    total = index.maker(end.inputs[1], "ReduceSum")
+    if total is None or index.maker(total.inputs[0], "Exp") is not exp:
+        return None
+    axes = reduced_axes(total)
+    require(len(axes) == 1 and total["keepdims"], "it does not sum along one axis")
+    return index.form("Softmax", exp.inputs, end, spelled=False, axis=axes[0])
+
+
+def _guarded_softmax(end: Node, index: Index) -> Node | None:
+    if not end.is_op("Where") or not (test := index.maker(end.inputs[0], "IsNaN")):
+        return None
+    softmax = index.maker(end.inputs[2], "Softmax")
+    is_guard = index.maker(test.inputs[0], "Softmax") is softmax and is_filled_with(end.inputs[1], 0)
+    return softmax if is_guard and end.inputs[2].shape == end.outputs[0].shape else None
+
+
+def _peel(scores: Tensor, index: Index, guarded: bool) -> tuple[Tensor, list[_Mask]] | None:
+    """The scores before the last masking step, and that step's masks."""
+    if filled := _filled(scores, index):
+        return filled[0], [filled[1]]
+    if (node := index.maker(scores, "Add")) is None:
+        return None
+    for before, added in (node.inputs, node.inputs[::-1]):
+        if before.shape != scores.shape or before.is_constant:
+            continue
+        # An input that is added to attention scores may well hold -inf.
+        is_input = not added.is_constant and index.source(added, *_VIEWS) not in index.producers
+        is_attention = guarded or index.maker(index.source(before, "Mul", "Div", *_VIEWS), "MatMul")
+        is_infinite = not bounds.of(added).finite and (added.size < before.size or added is node.inputs[1])
+        if is_infinite or (is_input and is_attention) or (bounds.of(before).finite and not bounds.of(added).finite):
+            return before, _additive(added, index)
+    return None
+
+
+def _filled(tensor: Tensor, index: Index) -> tuple[Tensor, _Mask] | None:
+    """For a Where that gives a huge negative constant on one side: the other side, and the mask."""
+    if node := index.maker(tensor, "Where"):
+        condition, *sides = node.inputs
+        for hides, (fill, other) in ((True, sides), (False, sides[::-1])):
+            if fill.is_constant and bounds.of(fill).high <= MASKED:
+                return other, _Mask(condition, bounds.of(fill).high, hides)
+    return None
+
+
+def _additive(mask: Tensor, index: Index) -> list[_Mask]:
+    """An additive mask as the booleans that it was made of, where the graph shows them."""
+    if (filled := _filled(mask, index)) and is_filled_with(filled[0], 0):
+        return [filled[1]]
+    return [_Mask(mask, bounds.proven(mask)[0])]
