@@ -36,6 +36,9 @@ class Limits:
     resize_linear: int = 4
     lrn_windows: tuple[int, ...] = (3, 5, 7, 9)
 
+    image_row_bytes: int = 64  # a row of a dla_hwc4 input is padded to a multiple of this
+    image_groups: int = 4  # of the Conv that reads such an input
+
     softmax: bool = True
     slice: bool = True
     shuffle: bool = True

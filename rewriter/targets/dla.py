@@ -14,7 +14,10 @@ ORIN, XAVIER = "dla-orin", "dla-xavier"
 # How a chip differs from Orin, and how TensorRT before a version differs from 10.3.
 _CHIPS: dict[str, dict[str, Any]] = {
     ORIN: {},
-    XAVIER: dict.fromkeys(("softmax", "slice", "shuffle", "broadcast", "reduce_max", "pool_excludes_padding"), False),
+    XAVIER: {
+        **dict.fromkeys(("softmax", "slice", "shuffle", "broadcast", "reduce_max", "pool_excludes_padding"), False),
+        "image_row_bytes": 32,
+    },
 }
 _BEFORE: dict[Version, dict[str, Any]] = {
     Version(8, 6, 12): {"reduce_max": False},
@@ -44,11 +47,6 @@ class DlaTarget:
     def pins_by_name(self) -> bool:
         """Whether this version's trtexec has --layerDeviceTypes."""
         return self.version >= Version(8, 6, 0)
-
-    @property
-    def strongly_typed(self) -> bool:
-        """Whether the graph's types decide the precision, there being no --fp16 or --int8 in trtexec."""
-        return self.version.major >= 11
 
     @property
     def notices(self) -> list[str]:

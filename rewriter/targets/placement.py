@@ -87,7 +87,7 @@ def constant_nodes(graph: Graph) -> set[Node]:
 
 
 def edge_nodes(graph: Graph) -> set[Node]:
-    """The nodes that only move data between the model's inputs or outputs and the rest, whether DLA takes them or not."""
+    """The nodes that only move data between the interface and the rest, whether DLA takes them or not."""
     return {*entry_nodes(graph), *exit_nodes(graph)}
 
 

@@ -1,0 +1,34 @@
+"""onnx-rewrite log"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rewriter.cli import options
+from rewriter.errors import InputError
+
+
+@click.command()
+@click.argument("log", metavar="TRTEXEC.log", type=options.PATH)
+@click.argument("model", metavar="[MODEL.onnx]", type=options.PATH, required=False)
+@options.target_options
+@options.input_shape
+@click.option("--report", "reports", type=options.PATH, metavar="FILE.json", multiple=True, help="Write a report.")
+def command(log: Path, model: Path | None, reports: tuple[Path, ...], **settings: Any) -> None:
+    """Show what a real build did, against the prediction.
+
+    The TensorRT version and the input shapes come from the log, unless they are given.
+    """
+    from rewriter.board.log_review import review
+    from rewriter.board.log_summary import show_log
+    from rewriter.model.save import write_atomically
+    from rewriter.report.files import to_json
+
+    for path in reports:
+        if path.suffix.lower() != ".json":
+            raise InputError(f"--report {path}: `log` writes only JSON. End the name in .json.")
+    report = review(log, model, **settings)
+    for path in reports:
+        write_atomically(path, to_json(report).encode())
+    show_log(report)

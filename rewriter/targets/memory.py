@@ -1,0 +1,36 @@
+"""What loadables need of DLA's memory pools. The compiler pads and tiles tensors, so these are lower bounds."""
+
+from collections.abc import Sequence
+
+from operators.base import Limits, Node, Tensor
+from rewriter.targets.dla_rules import FP16_BYTES
+
+MIB = 1 << 20
+
+
+def weight_bytes(loadables: Sequence[Sequence[Node]]) -> int:
+    """A constant is counted for each layer that uses it."""
+    return FP16_BYTES * sum(x.size for nodes in loadables for node in nodes for x in node.inputs if x.is_constant)
+
+
+def peak_bytes(loadable: Sequence[Node]) -> int:
+    """The most that the intermediate tensors take at one time, in the model's order of execution."""
+    last_reader: dict[Tensor, Node] = {tensor: node for node in loadable for tensor in node.inputs}
+    alive: set[Tensor] = set()
+    held = peak = 0
+    for node in loadable:
+        born = [tensor for tensor in node.writes if tensor in last_reader]
+        alive.update(born)
+        held += sum(tensor.size for tensor in born)
+        peak = max(peak, held)
+        held -= sum(tensor.size for tensor in set(node.inputs) if tensor in alive and last_reader[tensor] is node)
+    return FP16_BYTES * peak
+
+
+def warnings(loadables: Sequence[Sequence[Node]], limits: Limits) -> list[str]:
+    return [
+        f"Loadable {number} holds {peak // MIB:,} MiB of tensors at once, above DLA's {limits.tensor_bytes // MIB:,}, "
+        "so it may not compile. Use a smaller batch or input."
+        for number, peak in enumerate(map(peak_bytes, loadables), 1)
+        if peak > limits.tensor_bytes
+    ]
