@@ -14,6 +14,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from operators.base.graph import Array
 from rewriter.model.load import ModelFile
+from rewriter.model.protos import all_nodes
 from rewriter.verify import probe, rounding
 from rewriter.verify.generation import MOVES
 from rewriter.verify.inputs import Feed
@@ -61,7 +62,7 @@ class Noise:
             left = np.count_nonzero(apart > allowance + MARGIN * movement)
             if not left:
                 return True if np.mean(movement > allowance) <= UNSTABLE_SHARE else None
-            if count == TRIAL_RUNS and left > max(16, np.count_nonzero(movement > allowance)):
+            if count == TRIAL_RUNS and left > max(16, int(np.count_nonzero(movement > allowance))):
                 break
         return False
 
@@ -78,7 +79,7 @@ class Noise:
 
     @cached_property
     def ranked(self) -> set[str]:
-        nodes = probe.walk(probe.inlined(self.file).proto.graph.node)
+        nodes = all_nodes(probe.inlined(self.file).proto.graph.node)
         return {name for node in nodes if node.op_type in RANKING for name in node.input}
 
     @cached_property

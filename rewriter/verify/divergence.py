@@ -13,7 +13,7 @@ from rewriter.verify.tolerance import Tolerance, distance, scaled_error
 
 def locate(pair: Pair, feed: Feed, tolerance: Tolerance, graphs: tuple[Graph, Graph] | None) -> Divergence | None:
     """The first tensor out of tolerance. `graphs`, before and after a rewrite, let it name the nodes to blame."""
-    agreeing = set()
+    agreeing: set[str] = set()
     with contextlib.suppress(RunError):
         for name, [(want, got)] in pair.inner_values(feed, None):
             if (distance(want, got) > tolerance.allowance(want)).any():

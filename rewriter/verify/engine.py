@@ -5,6 +5,7 @@ import importlib.util
 import io
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -167,7 +168,8 @@ def _uses_dla(engine: Any) -> bool:
 
 @contextlib.contextmanager
 def _session() -> Iterator[io.StringIO]:
-    with quiet_polygraphy() as log:
+    with quiet_polygraphy() as log, warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of what Polygraphy calls
         try:
             yield log
         except TypeError as error:  # what the bindings raise when no builder can be made
@@ -190,7 +192,7 @@ def _logged_problems(log: io.StringIO, file: ModelFile) -> list[BuildProblem]:
     """The builder only logs its errors. Its layers carry the names of their nodes."""
     named = {node.name: node.op_type for node in file.proto.graph.node if node.name}
     problems = []
-    for line in re.findall(r"\[[E!]\] (.*)", re.sub(r"\x1b\[[\d;]*m", "", log.getvalue())):
+    for line in re.findall(r"\[[E!]\] (.*)", log.getvalue()):
         node = next((word for word in re.split(r"[\s\[\](){},]+|:\s|\.\.\.", line) if word in named), "")
         problems.append(BuildProblem(one_line(line), node, named.get(node, "")))
     return list(dict.fromkeys(problems)) or [BuildProblem("it gives no reason")]

@@ -13,6 +13,7 @@ from onnx import ModelProto, NodeProto, TypeProto, helper
 
 from operators.base.graph import Array, Shape
 from rewriter.errors import InputError
+from rewriter.model.protos import all_nodes
 from rewriter.verify import probe
 from rewriter.verify.tolerance import is_float
 
@@ -47,7 +48,7 @@ class Generator:
         self.input_shapes = input_shapes
         self.random = np.random.default_rng(seed)
         self.users: dict[str, list[NodeProto]] = defaultdict(list)
-        for node in probe.walk(model.graph.node):
+        for node in all_nodes(model.graph.node):
             for name in set(node.input):
                 self.users[name].append(node)
 
@@ -143,14 +144,14 @@ class Generator:
 
     def domain(self, name: str, floating: bool, shapes: Mapping[str, Shape]) -> Domain | None:
         """What the nodes that consume an input allow it to be."""
-        found, seen, pending = [], {name}, [name]
+        found: list[Domain] = []
+        seen, pending = {name}, [name]
         while pending:
             current = pending.pop()
             for node in self.users[current]:
-                index = list(node.input).index(current)
-                if domain := self.demand(node, index, floating, shapes):
-                    found.append(domain)
-                elif (node.op_type in MOVES and index == 0) or (node.op_type in JOINS and not floating):
+                places = [index for index, operand in enumerate(node.input) if operand == current]
+                found += filter(None, (self.demand(node, index, floating, shapes) for index in places))
+                if (node.op_type in MOVES and places[0] == 0) or (node.op_type in JOINS and not floating):
                     pending += [output for output in node.output if output not in seen]
                     seen.update(node.output)
         if not floating and re.search(r"(^|_)(len|lens|length|lengths)($|_)", name.lower()):
@@ -200,4 +201,4 @@ class Generator:
 
 
 def _is_list(kind: TypeProto) -> bool:
-    return kind.HasField("sequence_type") or kind.optional_type.elem_type.HasField("sequence_type")
+    return any(each.HasField("sequence_type") for each in (kind, kind.optional_type.elem_type))

@@ -1,12 +1,13 @@
 """Views of a model, and throw-away variants of it that show what happens inside."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, ValueInfoProto, helper
 
+from operators.base.bodies import subgraph_protos
 from rewriter.model.load import ModelFile
 
 SHAPE_DATA_LIMIT = 1024  # elements; shape inference reads the values of no larger constant
@@ -50,29 +51,17 @@ def label(node: NodeProto) -> str:
     return node.name or next(filter(None, node.output), node.op_type)
 
 
-def subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.type == attribute.GRAPH]
-
-
-def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """These nodes and those in their subgraphs."""
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from walk(graph.node)
-
-
 def reads(node: NodeProto) -> list[str]:
     """The names that a node uses, in its subgraphs too."""
-    inner = [name for graph in subgraphs(node) for child in graph.node for name in reads(child)]
-    inner += [value.name for graph in subgraphs(node) for value in graph.output]
+    inner = [name for graph in subgraph_protos(node) for child in graph.node for name in reads(child)]
+    inner += [value.name for graph in subgraph_protos(node) for value in graph.output]
     return [name for name in (*node.input, *inner) if name]
 
 
 def computed(model: ModelProto) -> list[str]:
     """The tensors that depend on the values of the inputs, in order of execution."""
-    inputs = {value.name for value in free_inputs(model)}
-    live, found = set(inputs), []
+    live = {value.name for value in free_inputs(model)}
+    found: list[str] = []
     for node in model.graph.node:
         if node.op_type not in ("Shape", "Size") and not live.isdisjoint(reads(node)):
             found += filter(None, node.output)

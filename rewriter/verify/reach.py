@@ -7,6 +7,7 @@ from functools import cache
 from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper, numpy_helper
 
 from rewriter.model.load import ModelFile
+from rewriter.model.protos import all_nodes
 from rewriter.verify import probe
 from rewriter.verify.runners import UNKNOWN_OPERATOR, LoadError, open_runner
 
@@ -30,7 +31,7 @@ def reach(model: ModelProto) -> Reach | None:
     for node in model.graph.node:
         reads = probe.reads(node)
         inherited = next((causes[name] for name in reads if name in causes), None)
-        if cause := inherited or next(filter(None, (_obstacle(part, model) for part in probe.walk([node]))), None):
+        if cause := inherited or next(filter(None, (_obstacle(part, model) for part in all_nodes([node]))), None):
             causes |= dict.fromkeys(filter(None, node.output), cause)
             frontier += [name for name in reads if name in live and name not in causes]
     names = probe.output_names(model)
@@ -55,7 +56,7 @@ def _drops(dropout: NodeProto, model: ModelProto) -> bool:
         return False
     switches = set(dropout.input[1:])
     constants = [tensor for tensor in model.graph.initializer if tensor.name in switches]
-    nodes = (node for node in probe.walk(model.graph.node) if node.op_type == "Constant")
+    nodes = (node for node in all_nodes(model.graph.node) if node.op_type == "Constant")
     constants += [node.attribute[0].t for node in nodes if node.output[0] in switches]
     inline = (tensor for tensor in constants if tensor.data_type and tensor.data_location != tensor.EXTERNAL)
     return all(numpy_helper.to_array(tensor).any() for tensor in inline)

@@ -18,6 +18,9 @@ from onnx import ModelProto, TensorProto, helper
 from operators.base import schemas
 from rewriter.errors import InputError
 from rewriter.model.load import ModelFile
+from rewriter.model.protos import all_nodes
+from rewriter.model.save import save
+from rewriter.model.weights import self_contained
 from rewriter.verify import probe, rounding
 from rewriter.verify.results import BACKENDS
 
@@ -49,7 +52,7 @@ class Runner:
 
     def __init__(self, file: ModelFile, backend: str) -> None:
         self.backend = backend
-        self.inputs = {value.name: probe.tensor_type(value.type).elem_type for value in probe.free_inputs(file.proto)}
+        self.inputs = [value.name for value in probe.free_inputs(file.proto)]
         self.widened = backend == "fp16"
         self.narrow = _half_outputs(file.proto) if self.widened else []
         try:
@@ -62,8 +65,16 @@ class Runner:
 
     def infer(self, feed: Feed) -> Outputs:
         feed = {name: feed[name] for name in self.inputs if name in feed}
+        feed |= {name: np.asarray(value) for name, value in feed.items() if isinstance(value, np.generic)}
+        feed = rounding.widen(feed) if self.widened else feed
         try:
-            outputs = dict(self.runner.infer(rounding.widen(feed) if self.widened else feed, check_inputs=False))
+            if hasattr(self.runner, "sess") and not all(isinstance(value, np.ndarray) for value in feed.values()):
+                session = self.runner.sess  # Polygraphy's runner takes no sequences
+                outputs = dict(
+                    zip((value.name for value in session.get_outputs()), session.run(None, feed), strict=True)
+                )
+            else:
+                outputs = dict(self.runner.infer(feed, check_inputs=False))
         except (InputError, LoadError):
             raise
         except Exception as error:
@@ -113,8 +124,12 @@ def quiet_polygraphy() -> Iterator[io.StringIO]:
     from polygraphy.logger import G_LOGGER
 
     config.AUTOINSTALL_DEPS = False
-    with G_LOGGER.verbosity(G_LOGGER.ERROR), contextlib.redirect_stdout(io.StringIO()) as log:
-        yield log
+    log, colors, G_LOGGER.colors = io.StringIO(), G_LOGGER.colors, False
+    try:
+        with G_LOGGER.verbosity(G_LOGGER.ERROR), contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
+            yield log
+    finally:
+        G_LOGGER.colors = colors
 
 
 def one_line(error: object) -> str:
@@ -130,8 +145,6 @@ def serialized(file: ModelFile, scratch: Path) -> bytes | str:
     with contextlib.suppress(ValueError, EncodeError):
         if len(data := file.proto.SerializeToString()) < onnx.checker.MAXIMUM_PROTOBUF:
             return bytes(data)
-    from rewriter.model.save import save
-
     save(file, scratch / "model.onnx")
     return str(scratch / "model.onnx")
 
@@ -173,7 +186,7 @@ def _backdated(file: ModelFile) -> ModelFile:
     model.ir_version = min(model.ir_version, OLDEST_IR_LIMIT)
     for imported in model.opset_import:
         if imported.domain in ("", "ai.onnx"):
-            found = [schemas.find(node.op_type, imported.version) for node in probe.walk(model.graph.node)]
+            found = [schemas.find(node.op_type, imported.version) for node in all_nodes(model.graph.node)]
             imported.version = min(imported.version, max([13, *(schema.since_version for schema in found if schema)]))
     return variant
 
@@ -215,7 +228,7 @@ def _cuda_session(source: bytes | str, options: Any) -> Any:
     if CUDA not in session.get_providers():
         raise InputError(missing)
     session.disable_fallback()
-    parts = getattr(session, "get_provider_graph_assignment_info", list)()  # older releases do not tell
+    parts: list[Any] = getattr(session, "get_provider_graph_assignment_info", list)()  # older releases do not tell
     on_cpu = {node.op_type for part in parts if part.ep_name == CPU for node in part.get_nodes()}
     if parts and all(part.ep_name == CPU for part in parts):
         raise InputError("backend ort-cuda fell back to the CPU for the whole model: use ort-cpu")
@@ -228,10 +241,7 @@ def _reference_runner(file: ModelFile) -> Any:
     from onnx.reference import ReferenceEvaluator
     from polygraphy.backend.base import BaseRunner
 
-    model = probe.copy_of(file).proto
-    if file.folder:
-        onnx.load_external_data_for_model(model, str(file.folder))
-    evaluator = ReferenceEvaluator(model)
+    evaluator = ReferenceEvaluator(self_contained(file))
 
     class ReferenceRunner(BaseRunner):  # type: ignore[misc]
         def infer_impl(self, feed_dict: Feed) -> Outputs:

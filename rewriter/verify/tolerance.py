@@ -9,7 +9,8 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from operators.base.graph import Array
-from rewriter.verify.probe import tensor_type, walk
+from rewriter.model.protos import all_nodes
+from rewriter.verify.probe import tensor_type
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def _activation_types(model: ModelProto) -> Iterator[int]:
     graph = model.graph
     stored = {tensor.name: tensor.data_type for tensor in graph.initializer}
     yield from (tensor_type(v.type).elem_type for v in (*graph.input, *graph.output) if v.name not in stored)
-    for node in walk(graph.node):
+    for node in all_nodes(graph.node):
         if node.op_type == "Cast":
             yield from (attribute.i for attribute in node.attribute if attribute.name == "to")
         else:

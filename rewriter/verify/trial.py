@@ -175,9 +175,9 @@ class Sensitivity:
 
 
 def _close(first: Array, other: Array | None) -> bool:
-    return (
-        other is not None and other.shape == first.shape and (distance(first, other) <= SINGLE.allowance(first)).all()
-    )
+    if other is None or other.shape != first.shape:
+        return False
+    return bool((distance(first, other) <= SINGLE.allowance(first)).all())
 
 
 class _CandidateError(Exception):
