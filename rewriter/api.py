@@ -8,7 +8,7 @@ from onnx import ModelProto
 from rewriter import checks
 from rewriter.errors import CheckError, InputError
 from rewriter.model.export import to_proto
-from rewriter.model.save import check_writable, save
+from rewriter.model.save import check_writable, save, write_atomically
 from rewriter.model.weights import has_external_data, self_contained
 from rewriter.pipeline import Request, StrPath, plan, progress
 from rewriter.report.files import report_paths, write_reports
@@ -29,6 +29,10 @@ def rewrite(
     only: Iterable[str] = (),
     skip: Iterable[str] = (),
     load_inputs: InputSource | None = None,
+    dla_io: bool = False,
+    fp16: bool = False,
+    int8: bool = False,
+    calib: StrPath | None = None,
     strict: bool = False,
     verify: bool = True,
     backends: Sequence[str] = (),
@@ -43,17 +47,23 @@ def rewrite(
     request = Request(model, target, trt_version, jetpack, input_shapes or {}, exact, all_dla, only, skip, load_inputs)
     if backends and not verify:
         raise InputError("--backend says where to compare, and --no-verify says not to. Give only one.")
-    reports = report_paths(reports, spare=(model, output, load_inputs))
+    reports = report_paths(reports, spare=(model, output, load_inputs, calib))
     if output is not None:
         check_writable(output)
     checks.require_tools(backends, build)
 
-    planned = plan(request, "rewrite")
+    planned = plan(replace(request, dla_io=dla_io, fp16=fp16, int8=int8, calib=calib), "rewrite")
     result = to_proto(planned.model)
+    done = planned.board.finish(planned.original, result, planned.placement, planned.feeds, output, emulate=verify)
     report = replace(
         planned.report,
+        notices=tuple(dict.fromkeys((*planned.report.notices, *done.notices))),
+        trtexec=done.trtexec,
+        set_device_type=done.set_device_type,
+        dla_io=done.dla_io,
+        int8=done.int8,
         verification=checks.verification(planned, result, backends) if verify else None,
-        build=checks.build(result, planned.input_shapes) if build else None,
+        build=checks.build(planned, result) if build else None,
     )
     report = checks.judged(report, strict)
     if not report.passed:
@@ -66,6 +76,8 @@ def rewrite(
     progress("Writing")
     report = replace(report, output=str(output), model=None if has_external_data(result) else result.proto)
     write_reports(report, reports)  # first, since no model may be written if they cannot be
+    if done.int8 and done.int8.cache:
+        write_atomically(done.int8.cache, done.int8.text)
     save(result, output)
     return report
 
@@ -93,7 +105,7 @@ def check(
     reports = report_paths(reports, spare=(model, load_inputs))
     checks.require_tools((), build)
     planned = plan(request, "check")
-    built = checks.build(planned.original, planned.input_shapes) if build else None
+    built = checks.build(planned, planned.original) if build else None
     report = checks.judged(replace(planned.report, build=built), strict=False)
     write_reports(report, reports)
     return report

@@ -1,6 +1,6 @@
 """The checks that decide whether a run passes. They only judge, and never change the result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from rewriter.model.file import ModelFile
@@ -26,21 +26,24 @@ def verification(plan: Plan, result: ModelFile, backends: Sequence[str]) -> Comp
 
     progress("Verifying")
     return verify(
-        plan.original,
+        plan.board.reference(plan.original),
         result,
         feeds=plan.feeds,
         input_shapes=plan.input_shapes,
         backends=backends,
         fp16=wording.is_dla(plan.report),
         graphs=(plan.prepared.graph, plan.model.graph),
+        map_feed=plan.board.map_feed,
+        map_outputs=plan.board.map_outputs,
     )
 
 
-def build(file: ModelFile, input_shapes: Mapping[str, Sequence[int]]) -> Build:
+def build(plan: Plan, file: ModelFile) -> Build:
     from rewriter.verify.build import build
 
     progress("Building with TensorRT")
-    return build(file, input_shapes)
+    shapes = {} if plan.board.dla_io else plan.input_shapes
+    return build(file, shapes, dla=wording.is_dla(plan.report))
 
 
 def judged(report: Report, strict: bool) -> Report:

@@ -10,18 +10,18 @@ from onnx import ModelProto
 
 from operators.base import Graph, Node, bounds
 from rewriter import selection
+from rewriter.board.steps import Board
 from rewriter.driver.policy import Policy
 from rewriter.driver.run import run
 from rewriter.model.file import Model, ModelFile
 from rewriter.model.load import load
-from rewriter.model.names import assign_names
 from rewriter.model.prepare import prepare
 from rewriter.model.protos import all_nodes
 from rewriter.report import findings
 from rewriter.report.wording import sample
-from rewriter.results import Prediction, Report, Rewrite
+from rewriter.results import Report, Rewrite
 from rewriter.targets.dla import DlaTarget
-from rewriter.targets.placement import place
+from rewriter.targets.placement import Placement, place
 from rewriter.targets.select import select_target
 from rewriter.targets.tensorrt import TensorRtTarget
 from rewriter.verify.inputs import Feed, InputSource, load_inputs
@@ -47,6 +47,10 @@ class Request:
     only: Iterable[str]
     skip: Iterable[str]
     inputs: InputSource | None
+    dla_io: bool = False
+    fp16: bool = False
+    int8: bool = False
+    calib: StrPath | None = None
 
 
 @dataclass(frozen=True)
@@ -58,31 +62,34 @@ class Plan:
     model: Model
     input_shapes: Mapping[str, Sequence[int]]  # as given or pinned
     feeds: Sequence[Feed] | None
+    placement: Placement | None  # for a DLA target
+    board: Board
     report: Report
 
 
 def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
     target = select_target(request.target, request.trt_version, request.jetpack)
+    board = Board(target, dla_io=request.dla_io, fp16=request.fp16, int8=request.int8, calib=request.calib)
+    is_dla = isinstance(target, DlaTarget)
     progress("Loading")
     original = load(request.source)
     policy = _policy(request, original)
+
     progress("Preparing")
-    model = prepare(
-        original,
-        input_shapes=request.input_shapes,
-        static=isinstance(target, DlaTarget),
-        keep_functions=target.keeps_functions,
+    prepared = prepare(
+        original, input_shapes=request.input_shapes, static=is_dla, keep_functions=target.keeps_functions
     )
-    shapes = {**request.input_shapes, **{x.name: x.dims for x in model.graph.inputs if x.is_static}}
+    shapes = {**request.input_shapes, **{x.name: x.dims for x in prepared.graph.inputs if x.is_static}}
     feeds = None if request.inputs is None else load_inputs(request.inputs, original, shapes)
-    observed = _observe(model.graph, original, feeds) if feeds and isinstance(target, DlaTarget) else []
-    before, old_layers = _predict(model.graph, target, pin=False)
+    before = _survey(prepared.graph, target, pin=False)
+    prepared = board.before_rewrite(prepared, has_inputs=bool(feeds))
+    observed = _observe(prepared.graph, board.reference(original), feeds) if feeds and is_dla else []
+
     progress("Rewriting")
-    outcome = run(model.graph, target, policy, target.opset_for(model.opset))
-    assign_names(outcome.graph)
-    after, new_layers = _predict(outcome.graph, target, pin=True)
-    rewrites = findings.rewrites(old_layers, new_layers)
-    notices = [*model.notices, *_target_notices(target, outcome.graph), *_range_notices(observed, rewrites)]
+    outcome = run(prepared.graph, target, policy, target.opset_for(prepared.opset))
+    rewrites = findings.rewrites(before, outcome.graph)
+    model = board.after_rewrite(prepared.with_graph(outcome.graph))
+    after = _survey(model.graph, target, pin=True)
     report = Report(
         kind=kind,
         passed=True,
@@ -92,14 +99,14 @@ def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
         target=target.name,
         trt_version=str(target.version),
         version_assumed=not (request.trt_version or request.jetpack),
-        before=before,
-        after=after,
+        before=before.prediction,
+        after=after.prediction,
         rewrites=rewrites,
         approximations=findings.approximations(outcome.graph),
-        left=findings.leftovers(new_layers, outcome),
-        notices=tuple(notices),
+        left=findings.leftovers(after, board.declined(outcome.declined), with_edges=request.dla_io),
+        notices=(*model.notices, *_target_notices(target, model.graph), *_range_notices(observed, rewrites)),
     )
-    return Plan(original, model, model.with_graph(outcome.graph), shapes, feeds, report)
+    return Plan(original, prepared, model, shapes, feeds, after.placement, board, report)
 
 
 def _policy(request: Request, original: ModelFile) -> Policy:
@@ -118,10 +125,10 @@ def _policy(request: Request, original: ModelFile) -> Policy:
     )
 
 
-def _predict(graph: Graph, target: Target, pin: bool) -> tuple[Prediction, findings.Layers]:
+def _survey(graph: Graph, target: Target, pin: bool) -> findings.Survey:
     if isinstance(target, DlaTarget):
-        return findings.predict_dla(place(graph, target, pin), graph)
-    return findings.predict_parser(graph, target)
+        return findings.survey_dla(place(graph, target, pin))
+    return findings.survey_parser(target.verdicts(graph))
 
 
 def _observe(graph: Graph, original: ModelFile, feeds: Sequence[Feed]) -> list[Node]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from rewriter.board.results import Calibration, Interface
     from rewriter.verify.results import Build, Comparison
 
 Device = Literal["dla", "gpu", "edge", "constant"]
@@ -98,4 +99,7 @@ class Report:
     verification: Comparison | None = None
     build: Build | None = None
     trtexec: str | None = None
+    set_device_type: tuple[str, ...] = ()  # layers that are better on the GPU, and that trtexec cannot pin
+    dla_io: Interface | None = None
+    int8: Calibration | None = None
     model: ModelProto | None = field(default=None, repr=False, compare=False)  # only from a `rewrite` that passed

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-from rewriter.cli import check, log, ops, rewrite, selftest
+from rewriter.cli import check, compare, kit, log, ops, rewrite, selftest
 from rewriter.errors import InputError
 
 _USAGE = """Rewrite an ONNX model so that NVIDIA's DLA or a given TensorRT takes all of it, and show that it computes
@@ -43,11 +43,8 @@ def app() -> None:
     pass
 
 
-app.add_command(rewrite.command, "rewrite")
-app.add_command(check.command, "check")
-app.add_command(selftest.command, "selftest")
-app.add_command(ops.command, "ops")
-app.add_command(log.command, "log")
+for _module in (rewrite, check, compare, kit, selftest, ops, log):
+    app.add_command(_module.command, _module.__name__.rpartition(".")[2])
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:

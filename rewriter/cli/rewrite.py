@@ -16,8 +16,12 @@ from rewriter.errors import CheckError
 @options.target_options
 @options.input_shape
 @options.policy_options
-@click.option("--strict", is_flag=True, help="Fail if a layer is left on the GPU, or the result was not verified.")
 @options.load_inputs
+@click.option("--dla-io", is_flag=True, help="Change inputs and outputs to the tensors that DLA reads and writes.")
+@click.option("--fp16", is_flag=True, help="Write a float16 graph, which TensorRT 11 needs for DLA.")
+@click.option("--int8", is_flag=True, help="Also write OUT.cache, an INT8 calibration cache.")
+@click.option("--calib", type=options.PATH, metavar="FILE", help="For --int8: start from this calibration cache.")
+@click.option("--strict", is_flag=True, help="Fail if a layer is left on the GPU, or the result was not verified.")
 @options.backend
 @options.build
 @click.option("--no-verify", is_flag=True, help="Skip the comparison.")

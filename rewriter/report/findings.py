@@ -1,26 +1,33 @@
 """Turns graphs and placements into the plain values of a report."""
 
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from operators.base import Graph, Node
+from operators.base import Graph, Node, Tensor
 from operators.registry import all_operators
-from rewriter.driver.policy import Outcome
 from rewriter.results import Approximation, Device, Layer, Leftover, Prediction, Rewrite
 from rewriter.targets.placement import Placement, layer_name
-from rewriter.targets.tensorrt import TensorRtTarget
 from rewriter.targets.verdict import Verdict
 from rewriter.targets.work import macs
 
-Layers = dict[Node, Layer]
+
+@dataclass(frozen=True)
+class Survey:
+    """A prediction, with the nodes that it speaks of."""
+
+    prediction: Prediction
+    layers: dict[Node, Layer]
+    placement: Placement | None = None
 
 
-def predict_dla(placement: Placement, graph: Graph) -> tuple[Prediction, Layers]:
+def survey_dla(placement: Placement) -> Survey:
     loadable = {node: number for number, nodes in enumerate(placement.loadables, 1) for node in nodes}
     pinned = set(placement.pinned)
     layers = {}
-    for node in graph.nodes:
+    for node, device in placement.device.items():
         verdict = Verdict("taken", placement.pin_reasons[node]) if node in pinned else placement.verdicts[node]
-        layers[node] = _layer(node, verdict, placement.device[node], loadable.get(node))
+        layers[node] = _layer(node, verdict, device, loadable.get(node))
     prediction = Prediction(
         layers=sum(layer.device != "constant" for layer in layers.values()),
         gpu_layers=placement.gpu_layers,
@@ -32,11 +39,11 @@ def predict_dla(placement: Placement, graph: Graph) -> tuple[Prediction, Layers]
         pinned=tuple(map(layer_name, placement.pinned)),
         nodes=tuple(layers.values()),
     )
-    return prediction, layers
+    return Survey(prediction, layers, placement)
 
 
-def predict_parser(graph: Graph, target: TensorRtTarget) -> tuple[Prediction, Layers]:
-    layers = {node: _layer(node, verdict, "gpu", None) for node, verdict in target.verdicts(graph).items()}
+def survey_parser(verdicts: Mapping[Node, Verdict]) -> Survey:
+    layers = {node: _layer(node, verdict, "gpu", None) for node, verdict in verdicts.items()}
     prediction = Prediction(
         layers=len(layers),
         gpu_layers=len(layers),
@@ -48,7 +55,7 @@ def predict_parser(graph: Graph, target: TensorRtTarget) -> tuple[Prediction, La
         pinned=(),
         nodes=tuple(layers.values()),
     )
-    return prediction, layers
+    return Survey(prediction, layers)
 
 
 def _layer(node: Node, verdict: Verdict, device: Device, loadable: int | None) -> Layer:
@@ -66,15 +73,15 @@ def _layer(node: Node, verdict: Verdict, device: Device, loadable: int | None) -
     )
 
 
-def rewrites(before: Layers, after: Layers) -> tuple[Rewrite, ...]:
+def rewrites(before: Survey, after: Graph) -> tuple[Rewrite, ...]:
     """The nodes of the original that are gone or changed. One that is taken and comes out as itself is neither."""
-    kept = {node.label for node in after if node.origin is None}
+    kept = {node.label for node in after.nodes if node.origin is None}
     made: dict[str, list[Node]] = {}
-    for node in after:
+    for node in after.nodes:
         if node.origin:
             made.setdefault(node.origin.node, []).append(node)
     found = []
-    for node, layer in before.items():
+    for node, layer in before.layers.items():
         new = made.get(layer.name, [])
         is_fine = layer.verdict == "taken" and layer.tier != "C"
         if (layer.name in kept and not new) or (is_fine and any(part.op == node.op for part in new)):
@@ -96,12 +103,12 @@ def approximations(graph: Graph) -> tuple[Approximation, ...]:
     )
 
 
-def leftovers(after: Layers, outcome: Outcome) -> tuple[Leftover, ...]:
+def leftovers(after: Survey, reasons: Mapping[Tensor, str], with_edges: bool) -> tuple[Leftover, ...]:
     """What the target does not take, grouped by reason, the largest group first."""
     groups: dict[tuple[str, str, str], list[Layer]] = {}
-    for node, layer in after.items():
-        if layer.device == "gpu" and layer.reason:
-            declined = outcome.declined.get(node.writes[0], "") if node.writes else ""
+    for node, layer in after.layers.items():
+        if (layer.device == "gpu" and layer.reason) or (layer.device == "edge" and with_edges):
+            declined = reasons.get(node.writes[0], "") if node.writes else ""
             groups.setdefault((layer.reason, declined, layer.remedy), []).append(layer)
     return tuple(
         Leftover(

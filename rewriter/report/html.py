@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from rewriter.board import summary
 from rewriter.report import wording
 from rewriter.report.console import counted, printable
 from rewriter.results import Layer, Prediction, Report
@@ -40,6 +41,7 @@ def render(result: Report | Comparison) -> str:
     return environment.get_template("report.html.j2").render(
         report=result,
         comparison=result.verification,
+        board=summary.rows(result.dla_io, result.int8),
         title=PurePath(result.source or "model").name,
         stretches={side: list(_stretches(result, prediction)) for side, prediction in sides.items()},
         loadables=list(_loadables(result.after)),

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rewriter.board import summary
 from rewriter.report import wording
 from rewriter.report.console import Row, console, counted, ruled_table, show_line, show_rows, show_table, text
 from rewriter.results import Layer, Leftover, Report
@@ -65,6 +66,7 @@ def _show_command(out: Console, lead: str, command: str | None) -> None:
 def _changes(report: Report) -> Iterator[Row]:
     yield "Rewritten", "", wording.tally((item.op for item in report.rewrites), _MOST_KINDS) or "nothing"
     yield from _approximations(report)
+    yield from ((heading, "", line) for heading, line in summary.rows(report.dla_io, report.int8))
 
 
 def _approximations(report: Report) -> Iterator[Row]:

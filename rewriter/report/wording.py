@@ -71,7 +71,3 @@ def why_left(left: Leftover) -> str:
     declined = left.declined if left.declined != left.reason else ""
     parts = (left.reason, declined and f"Not rewritten: {declined}", left.remedy and f"Remedy: {left.remedy}")
     return ". ".join(part.rstrip(".") for part in parts if part) + "."
-
-
-def board(report: Report) -> list[tuple[str, str]]:
-    return []
