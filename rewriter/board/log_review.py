@@ -70,7 +70,8 @@ def review(
     file = load(model)
     inputs = {value.name for value in file.proto.graph.input}
     shapes = {name: dims for name, dims in _logged_shapes(observed.command).items() if name in inputs}
-    graph = prepare(file, input_shapes={**shapes, **(input_shapes or {})}, static=True, keep_functions=False).graph
+    prepared = prepare(file, input_shapes={**shapes, **(input_shapes or {})}, static=True, keep_functions=False)
+    graph, dla = prepared.graph, dla.for_file(prepared.opset)
     placement = place(graph, dla, pin=False)
     seen = _devices(graph, observed)
     if not seen and observed.on_dla:

@@ -1,5 +1,7 @@
 """The DLA targets: a chip and a TensorRT version, which together select the limits."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 
@@ -35,9 +37,10 @@ _BESIDE_SLICE = Verdict("refused", "before TensorRT 10, DLA takes no Reshape dir
 class DlaTarget:
     """Says which nodes are expected to run on DLA. The others must still pass `parser`, to run on the GPU."""
 
-    def __init__(self, name: str, version: Version) -> None:
+    def __init__(self, name: str, version: Version, file_opset: int = _LOWEST_OPSET) -> None:
         self.name = name
         self.version = version
+        self.file_opset = file_opset
         self.parser = TensorRtTarget(version)
         self.keeps_functions = False  # a call would hide its layers from placement
         older = [changes for first, changes in _BEFORE.items() if version < first]
@@ -58,6 +61,10 @@ class DlaTarget:
             return [f"DLA's limits under TensorRT {release} are not known to us, so the rules of 10.3 were used."]
         return []
 
+    def for_file(self, opset: int) -> DlaTarget:
+        """This target, to judge a file as it is: preparing it raised an older opset, which TensorRT would still see."""
+        return DlaTarget(self.name, self.version, opset)
+
     def opset_for(self, model_opset: int) -> int:
         return min(max(model_opset, _LOWEST_OPSET), _HIGHEST_OPSET)
 
@@ -67,6 +74,8 @@ class DlaTarget:
             return _QUANTISED
         if node.domain or node.op not in RULES:
             return Verdict("refused", "DLA has no such layer")
+        if node.op == "Softmax" and min(node.opset, self.file_opset) < _LOWEST_OPSET:
+            return Verdict("refused", f"before opset {_LOWEST_OPSET} it flattens its input to rank 2")
         try:
             return _TAKEN[judge(node, self.limits)]
         except Decline as refusal:

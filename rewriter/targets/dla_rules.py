@@ -173,7 +173,6 @@ def _shuffle(node: Node, limits: Limits) -> Tier:
 
 def _softmax(node: Node, limits: Limits) -> Tier:
     require(limits.softmax, "this DLA has no Softmax layer")
-    require(node.opset >= 13, "before opset 13 it flattens its input to rank 2")
     dims, axis = node.inputs[0].dims, node.axis()
     require(axis != 0, "it runs along the batch axis")
     is_vector = math.prod(dims[1:]) == dims[axis]
