@@ -67,6 +67,8 @@ class _Legaliser:
     def node(self, node: Node, read: set[Tensor], needed: set[Tensor]) -> list[Node]:
         seen = substitute(node, self.held)
         forms, objection = self.as_it_is(_without_unused_outputs(node, needed), read)
+        if any(isinstance(tensor, Held) for tensor in node.reads):
+            objection = "it reads a value of a type that TensorRT lacks"
         if not objection and seen is node:
             return forms
         reasons = []

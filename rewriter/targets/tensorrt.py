@@ -113,7 +113,7 @@ class TensorRtTarget:
         name = TensorProto.DataType.Name(tensor.dtype)
         if (since := table.TYPES_SINCE.get(tensor.dtype, table.NEVER)) > self.version:
             return f"TensorRT has no {name}" + (f" before {since}" if since < table.NEVER else "")
-        if tensor.dtype == TensorProto.UINT8 and not node.is_op("Shape"):
+        if tensor.dtype == TensorProto.UINT8 and not node.is_op("Shape", "Identity"):
             others = {node.inputs[0].dtype, node.outputs[0].dtype} - {tensor.dtype} if node.is_op("Cast") else set()
             return None if others.intersection(FLOATS) else "UINT8 can only be cast to or from FLOAT and FLOAT16"
         quantizes = node.is_op("QuantizeLinear", "DequantizeLinear", "Cast", "Constant", "Shape", *MOVES_DATA)

@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 from operators.base import ABSENT, Node, Tensor
 from operators.parser.selection import LARGEST_K
+from operators.parser.spelling import MISREAD_DEFAULTS, is_idle_reduction
 from rewriter.targets.tensorrt_table import NEVER, REDUCTIONS
 from rewriter.targets.version import Version
 
@@ -86,6 +87,22 @@ def _scale_per_channel(node: Node) -> object:
     return node.opset >= 21 and "scale and bias would be read per group, not per channel"
 
 
+@rule(*MISREAD_DEFAULTS)
+def _other_default(node: Node) -> object:
+    name = MISREAD_DEFAULTS[node.op]
+    return name not in node.attrs and f"`{name}` is not given, and the parser's default is not {node[name]}"
+
+
+@rule("Shape", until=Version(10))
+def _ignored_range(node: Node) -> object:
+    return (node.get("start") or "end" in node.attrs) and "`start` and `end` are ignored"
+
+
+@rule(*REDUCTIONS, until=Version(10))
+def _ignored_noop(node: Node) -> object:
+    return is_idle_reduction(node) and "`noop_with_empty_axes` is ignored"
+
+
 # Refused
 
 
@@ -99,9 +116,14 @@ def _dilated(node: Node) -> object:
     return max(node.get("dilations") or [1]) > 1 and f"dilations {node['dilations']} are above 1"
 
 
-@rule("LpPool", "GlobalLpPool", "LpNormalization")
+@rule("LpPool", "LpNormalization")
 def _norm_order(node: Node) -> object:
     return node["p"] not in (1, 2) and f"p is {node['p']}, not 1 or 2"
+
+
+@rule(*_POOLS)
+def _pool_rank(node: Node) -> object:
+    return len(node["kernel_shape"]) > 3 and f"{len(node['kernel_shape'])} spatial axes are more than 3"
 
 
 @rule("Resize", remedy=_STATIC)
@@ -155,11 +177,16 @@ def _einsum_forms(node: Node) -> object:
     terms = node["equation"].replace(" ", "").partition("->")[0].split(",")
     if any(len(set(term)) < len(term) for term in terms):
         return "a diagonal is not supported"
-    if len(terms) > 2 or node["equation"] != node["equation"].lower():
-        return "it takes two operands at most, and only lower-case letters"
+    if len(terms) > 2:
+        return f"{len(terms)} operands are more than 2"
     pairs = zip(terms, node.inputs, strict=True)
     sizes = {pair for term, tensor in pairs for pair in zip(term, tensor.shape or (), strict=False)}
     return any(size != 1 and (letter, 1) in sizes for letter, size in sizes) and "broadcasting is not supported"
+
+
+@rule("Einsum")
+def _capitals(node: Node) -> object:
+    return node["equation"] != node["equation"].lower() and "capital letters are not supported"
 
 
 @rule("Pad", until=Version(10))
@@ -259,12 +286,6 @@ def _attention_forms(node: Node) -> object:
     return any(tensor.rank != 4 for tensor in node.reads) and "its inputs must have rank 4"
 
 
-@rule("RotaryEmbedding")
-def _positions_type(node: Node) -> object:
-    positions = node.optional(3)
-    return positions and positions.dtype == TensorProto.INT32 and "positions must be INT64"
-
-
 @rule("TensorScatter")
 def _cache_layout(node: Node) -> object:
     fits = node["mode"] == "linear" and node.inputs[0].rank == 4 and node.axis() == 2
@@ -321,7 +342,8 @@ def _booleans(node: Node) -> object:
     return node.inputs[0].dtype == TensorProto.BOOL and "BOOL is not supported"
 
 
-@rule("MatMul", "Gemm", "PRelu", "Sign", "Erf", "ArgMax", "ArgMin", "TopK", until=Version(8, 6))
+@rule("MatMul", "Gemm", "PRelu")
+@rule("Sign", "Erf", "ArgMax", "ArgMin", "TopK", until=Version(8, 6))
 @rule("Pow", until=Version(10, 12))
 def _integers(node: Node) -> object:
     return node.inputs[0].dtype in _INTEGERS and "integers are not supported"

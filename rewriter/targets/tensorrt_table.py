@@ -1,4 +1,4 @@
-"""What each release of TensorRT's ONNX parser knows: opsets, types and operators. The sources are in its manual page."""
+"""What each release of TensorRT's ONNX parser knows: opsets, types and operators."""
 
 from onnx import TensorProto
 

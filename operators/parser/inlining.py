@@ -1,0 +1,137 @@
+"""Operators that the ONNX standard itself defines in terms of others."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, TensorProto, numpy_helper
+
+from operators.base import (
+    ABSENT,
+    Builder,
+    Case,
+    Decomposition,
+    Graph,
+    Input,
+    Node,
+    Serves,
+    Tensor,
+    ints,
+    require,
+    schemas,
+    weights,
+)
+from operators.base.inference import shape_of, standalone_proto, type_of
+from operators.parser.replay import replay
+
+# The bodies of these are circular, slow, inaccurate or not equal to the operator.
+_POOR_BODIES = {
+    *("Bernoulli", "Clip", "DepthToSpace", "GroupNormalization", "LayerNormalization", "LeakyRelu", "LogSoftmax"),
+    *("PRelu", "Range", "Relu", "SequenceMap", "Softmax", "SpaceToDepth"),
+}
+_PREVIEW_OPSET = 23  # for a body that does not say which standard opset it is written in
+
+
+class FunctionBody(Decomposition):
+    """The body that the ONNX standard defines for the operator"""
+
+    domains = ("", "ai.onnx.preview")
+    serves = Serves.BOTH
+    last_resort = True
+
+    @cached_property
+    def op_types(self) -> tuple[str, ...]:
+        known = onnx.defs.get_all_schemas_with_history()
+        have_bodies = {schema.name for schema in known if schema.has_function or schema.has_context_dependent_function}  # type: ignore[attr-defined]
+        return tuple(sorted(have_bodies - _POOR_BODIES))
+
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and bool(_body_opsets(node))
+
+    def generate(self) -> Iterator[Case]:
+        labels = Input((3, 4), np.int64, (0, 4))
+        heads = (2, 4, 5, 8)
+        for version, case in (
+            ("8.6", Case([(2, 3, 8)]).of("Gelu")),
+            ("8.6", Case([Input((2, 8), np.float16)], approximate="tanh").of("Gelu")),
+            ("8.5", Case([(2, 3, 8)]).of("Mish")),
+            ("10.3", Case([(2, 3, 8), weights(8)]).of("RMSNormalization")),
+            ("10.3", Case([heads, (2, 2, 6, 8), (2, 2, 6, 8)], is_causal=1).of("Attention")),
+            ("11.1", Case([heads, heads, heads, Input((5, 5), bool)], softcap=2.0).of("Attention")),
+            ("8.5", Case([(2, 2, 3), ints(2, 1, 4, 5)]).of("AffineGrid")),
+            ("8.5", Case([(5, 8, 3), ints(7, 4)], axes=[0, 1]).of("CenterCropPad")),
+            ("10.3", Case([(3, 5, 4), labels], ignore_index=1).of("SoftmaxCrossEntropyLoss").giving(2)),
+            ("10.3", Case([(3, 5, 4), labels, np.abs(weights(5))]).of("NegativeLogLikelihoodLoss")),
+            ("8.5", Case.graph("(float[N,2,L,8] q) => (float[N,2,L,8] y) { y = Attention(q, q, q) }").at_opset(23)),
+            (
+                "8.5",
+                Case.graph("(float[N,L,8] x, float[8] g) => (float[N,L,8] y) { y = RMSNormalization(x, g) }").at_opset(
+                    23
+                ),
+            ),
+        ):
+            yield case.using(target="tensorrt", trt_version=version)
+
+    def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor | None]:
+        function = _function(node)
+        opset = next((item.version for item in function.opset_import if not item.domain), _PREVIEW_OPSET)
+        scope = {tensor.name: tensor for tensor in node.reads} if node.subgraphs else {}
+        scope |= dict.fromkeys(function.input, ABSENT) | dict(zip(function.input, node.inputs, strict=False))
+        given = schemas.defaults(node.op, node.opset, node.domain) | node.attrs
+        nodes = _read_nodes(function.node, scope, given, opset)
+        outputs = [scope.get(name, ABSENT) for name in function.output[: len(node.outputs)]]
+        return [None if value is ABSENT else value for value in replay(Graph(nodes, [], outputs), [], node, b)]
+
+
+def _body_opsets(node: Node) -> list[int]:
+    schema: Any = node.schema
+    return [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions] if schema else []
+
+
+def _function(node: Node) -> onnx.FunctionProto:
+    schema: Any = node.schema
+    opset = min(_body_opsets(node))
+    if schema.has_function:
+        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(opset))
+    require(all(tensor.dtype for tensor in node.inputs if tensor is not ABSENT), "an element type is not known")
+    proto = node.source if node.subgraphs and node.source else standalone_proto(node)
+    types = [type_of(tensor).SerializeToString() for tensor in node.inputs]
+    body = schema.get_context_dependent_function_with_opset_version(opset, proto.SerializeToString(), types)
+    function = onnx.FunctionProto.FromString(body)
+    require(function.node, "the standard defines no body for this form of it")
+    return function
+
+
+def _read_nodes(
+    protos: Sequence[onnx.NodeProto], scope: dict[str, Tensor], given: Mapping[str, Any], opset: int
+) -> list[Node]:
+    """Untyped nodes, with the caller's attributes `given` filled in. `scope` gains their outputs."""
+    nodes = []
+    for proto in protos:
+        attrs = {}
+        for attribute in proto.attribute:
+            if attribute.ref_attr_name:
+                attrs |= {attribute.name: given[attribute.ref_attr_name]} if attribute.ref_attr_name in given else {}
+            elif attribute.type == AttributeProto.GRAPH:
+                attrs[attribute.name] = _read_graph(attribute.g, dict(scope), given, opset)
+            else:
+                attrs[attribute.name] = schemas.decode(attribute)
+        inputs = [scope[name] if name else ABSENT for name in proto.input]
+        outputs = [Tensor(name) if name else ABSENT for name in proto.output]
+        nodes.append(Node(proto.op_type, inputs, outputs, attrs, opset=opset))
+        scope.update(zip(proto.output, outputs, strict=True))
+    return nodes
+
+
+def _read_graph(proto: onnx.GraphProto, scope: dict[str, Tensor], given: Mapping[str, Any], opset: int) -> Graph:
+    inputs = [Tensor(value.name) for value in proto.input]
+    for tensor, value in zip(inputs, proto.input, strict=True):
+        kind = value.type.tensor_type
+        if kind.elem_type in (TensorProto.INT64, TensorProto.BOOL):  # a Loop's counter and condition
+            tensor.dtype, tensor.shape = kind.elem_type, shape_of(value.type)
+    constants = [Tensor.constant(item.name, numpy_helper.to_array(item)) for item in proto.initializer]
+    scope |= {tensor.name: tensor for tensor in (*inputs, *constants)}
+    nodes = _read_nodes(proto.node, scope, given, opset)
+    return Graph(nodes, inputs, [scope[value.name] for value in proto.output])

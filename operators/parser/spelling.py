@@ -1,0 +1,134 @@
+"""Nodes that the parser computes once they are spelled as it expects."""
+
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from operators.base import Builder, Case, Node, Tensor, ints, require
+from operators.parser import ForParser, on
+from operators.parser.extents import count_to, extent, extents, shaped, vector
+
+# Attributes whose default in the parser is not the standard's.
+MISREAD_DEFAULTS = {"Trilu": "upper", "RoiAlign": "sampling_ratio"}
+
+
+class StatedDefault(ForParser):
+    """The same node, with the attribute written out"""
+
+    ops = tuple(MISREAD_DEFAULTS)
+
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and MISREAD_DEFAULTS[node.op] not in node.attrs
+
+    def generate(self) -> Iterator[Case]:
+        yield Case([(3, 4)])
+        yield Case([(1, 2, 8, 8), np.array([[0, 1, 6, 7]], np.float32), ints(0)], output_height=2).of("RoiAlign")
+
+    def reconstruct(self, node: Node, b: Builder) -> Tensor:
+        name = MISREAD_DEFAULTS[node.op]
+        return b.op(node.op, *node.inputs, opset=node.opset, **node.attrs, **{name: node[name]})
+
+
+class BatchedTrilu(ForParser):
+    """Trilu with the leading axes as one"""
+
+    ops = ("Trilu",)
+
+    def generate(self) -> Iterator[Case]:
+        yield from on("8.5", Case([(2, 3, 4, 5), np.array(1)], upper=0))
+
+    def reconstruct(self, node: Node, b: Builder) -> Tensor:
+        lengths = extents(b, node.inputs[0])
+        require(len(lengths) > 3, "its rank is not what stands against it")
+        matrices = shaped(b, node.inputs[0], [-1, *lengths[-2:]])
+        return shaped(b, b.op("Trilu", matrices, node.optional(1), upper=node["upper"]), lengths)
+
+
+class SlicedShape(ForParser):
+    """A Slice of the whole Shape"""
+
+    ops = ("Shape",)
+
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and bool(node.attrs)
+
+    def generate(self) -> Iterator[Case]:
+        yield from on("8.6", Case.graph("(float[N,3,L] x) => (int64[2] y) { y = Shape<start=-2>(x) }"))
+
+    def reconstruct(self, node: Node, b: Builder) -> Tensor:
+        return b.slice(b.op("Shape", node.inputs[0]), 0, node["start"], node.get("end", np.iinfo(np.int32).max))
+
+
+class StatedSplit(ForParser):
+    """Split with the length of each part given"""
+
+    ops = ("Split",)
+
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and "num_outputs" in node.attrs
+
+    def generate(self) -> Iterator[Case]:
+        text = (
+            "(float[2,L] x) => (float[2,A] p, float[2,B] q, float[2,C] r) { p, q, r = Split<axis=1, num_outputs=3>(x) }"
+        )
+        yield from on("8.6", Case.graph(text, (2, 10)).at_opset(18))
+
+    def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor]:
+        x, axis, count = node.inputs[0], node["axis"], node["num_outputs"]
+        length = extent(b, x, axis)
+        part = (length + (count - 1)) / count
+        sizes = vector(b, [*[part] * (count - 1), length - part * (count - 1)])
+        return b.ops("Split", x, sizes, outputs=count, axis=axis)
+
+
+class WrappedPad(ForParser):
+    """Gather at positions that run round the axis"""
+
+    ops = ("Pad",)
+
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and node["mode"] == "wrap"
+
+    def generate(self) -> Iterator[Case]:
+        text = '(float[N,L] x, int64[4] p) => (float[N,M] y) { y = Pad<mode="wrap">(x, p) }'
+        yield from on(
+            "8.6",
+            Case([(2, 3, 4), ints(2, 1, 3, 0), None, ints(-1, 1)], mode="wrap").at_opset(19),
+            Case.graph(text, (2, 5), ints(0, 2, 0, 1)).at_opset(19),
+        )
+
+    def reconstruct(self, node: Node, b: Builder) -> Tensor:
+        y, pads = node.inputs[0], node["pads"]
+        axes = node.get("axes") or range(y.rank)
+        require(min(pads, default=0) >= 0, "it also crops")
+        for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+            if before or after:
+                length = extent(b, y, axis)
+                y = b.op("Gather", y, b.op("Mod", count_to(b, length + (before + after)) - before, length), axis=axis)
+        return y
+
+
+class IdleReduction(ForParser):
+    """What a reduction does to each element when it has no axes"""
+
+    _PER_ELEMENT: ClassVar = {
+        **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp"), ""),
+        **{"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log", "ReduceSumSquare": "Mul"},
+    }
+    ops = tuple(_PER_ELEMENT)
+
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and is_idle_reduction(node)
+
+    def generate(self) -> Iterator[Case]:
+        yield from on("8.6", Case([(2, 3)], noop_with_empty_axes=1), Case([(2, 3), ints()], noop_with_empty_axes=1))
+
+    def reconstruct(self, node: Node, b: Builder) -> Tensor:
+        x, op = node.inputs[0], self._PER_ELEMENT[node.op]
+        return x * x if op == "Mul" else b.op(op, x) if op else x
+
+
+def is_idle_reduction(node: Node) -> bool:
+    axes = node.optional(1)
+    return bool(node.get("noop_with_empty_axes")) and (axes is None or axes.shape == (0,))
