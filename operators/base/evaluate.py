@@ -13,7 +13,7 @@ from operators.base.graph import ABSENT, Array, Node
 from operators.base.inference import standalone_proto, type_of
 
 GROWTH_LIMIT = 2**22  # a result of this many elements is folded only from an operand that is as large
-_WORK_LIMIT = 2**36  # of operand elements times result elements, for operators whose cost is not known
+_WORK_LIMIT = 2**34  # multiplications
 
 _NEVER = {
     *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),  # they tell TensorRT which precision to use
@@ -39,7 +39,7 @@ def evaluate(node: Node, growth_limit: int = GROWTH_LIMIT) -> list[Array] | None
     written = sum(y.size for y in node.writes if y.is_static)
     if written >= growth_limit and written > read:
         return None
-    if node.op not in _NUMPY and read * written > _WORK_LIMIT and read != written:
+    if _work(node, written) > _WORK_LIMIT:
         return None
 
     values = [x.array if x in operands else None for x in node.inputs]
@@ -52,6 +52,13 @@ def evaluate(node: Node, growth_limit: int = GROWTH_LIMIT) -> list[Array] | None
         return None
     agree = all(not y.is_static or a.shape == y.shape for a, y in zip(results, node.writes, strict=True))
     return results if agree else None
+
+
+def _work(node: Node, written: int) -> int:
+    """A rough count for the operators that do much work for each element. It is exact for two matrices."""
+    if node.op in ("MatMul", "MatMulInteger", "Gemm", "Einsum", "Conv", "ConvInteger", "ConvTranspose"):
+        return math.isqrt(written * math.prod(x.size for x in node.inputs[:2]))
+    return written * int(math.prod(node.attrs.get("kernel_shape", ())))
 
 
 def _measure(node: Node) -> list[Array] | None:
@@ -139,9 +146,7 @@ def _split(node: Node, x: Array, *_: Array | None) -> list[Array]:
     return np.split(x, np.cumsum(sizes)[:-1], node.axis())
 
 
-def _matmul(node: Node, a: Array, b: Array) -> Any:
-    if node.outputs[0].size * a.shape[-1] > _WORK_LIMIT:
-        raise OverflowError("too much work")
+def _matmul(_: Node, a: Array, b: Array) -> Any:
     wide = np.float64 if a.dtype.kind not in "iu" else a.dtype  # so that the order of the sums hardly shows
     return a.astype(wide) @ b.astype(wide)
 
@@ -227,5 +232,5 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "Sum": _chained(np.add),
     "Tile": _plain(np.tile),
     "Transpose": lambda node, x: np.transpose(x, node.get("perm")),
-    "Trilu": lambda node, x, *_: (np.triu if node["upper"] else np.tril)(x, np.reshape(node.get("k", 0), ())),
+    "Trilu": lambda node, x, *_: (np.triu if node["upper"] else np.tril)(x, np.array(node.get("k", 0)).item()),
 }

@@ -45,12 +45,12 @@ class Reader:
 
     def graph(self, proto: onnx.GraphProto, outer: Scope | None = None) -> Graph:
         """An input that has an initializer becomes a constant of the main graph, as it is to TensorRT."""
-        own: Scope = {weight.name: self._dense(weight.name, weight) for weight in proto.initializer}
+        own = {weight.name: self._dense(weight.name, weight) for weight in proto.initializer}
         own |= {sparse.values.name: self._sparse(sparse.values.name, sparse) for sparse in proto.sparse_initializer}
         inputs = [declared(info) for info in proto.input if info.name not in own]
         own.update((tensor.name, tensor) for tensor in inputs)
         infos = {info.name: info for info in (*proto.value_info, *proto.output)}
-        scope = own if outer is None else ChainMap(own, outer)
+        scope: Scope = own if outer is None else ChainMap(own, outer)
         nodes = self.nodes(proto.node, scope, infos)
         outputs = [scope[info.name] for info in proto.output]
         for tensor, info in zip(outputs, proto.output, strict=True):

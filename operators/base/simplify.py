@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +17,14 @@ from operators.base.partial import PartialValues
 _FRUGAL_LIMIT = 2**18  # elements
 _TOTAL_GROWTH_LIMIT = 2**28  # elements that all folds together may add to a model
 _POOLS_DROP_EMPTY_WINDOWS = 22  # runtimes do so at every opset, ONNX's inference only from this one
+# Edited models have such nodes, and TensorRT often builds them all the same.
+_PARDONED = (
+    "Unrecognized attribute",
+    "has unsupported type",
+    "has inconsistent type",
+    "ParseData type",
+    "is deprecated",
+)
 
 
 class InvalidNodeError(Decline):
@@ -40,13 +47,14 @@ class Simplifier:
     body_of: Callable[[Node], Graph | None] = lambda _: None  # for calls of the model's functions
     keeps_call: Callable[[Node], bool] = lambda _: False  # a kept call has its body in `members`
     infer_foreign: Callable[[Node], None] = lambda _: None  # for operators that ONNX does not define
+    invalid: dict[Node, str] = field(default_factory=dict)  # passed through, with ONNX's objection
     _partial: PartialValues = field(default_factory=PartialValues)
     _growth: int = 0
     _stale: bool = False  # a declared shape was wrong, as after an edit by hand, so the others may be too
     _probing: bool = False
 
     def graph(self, graph: Graph) -> Graph:
-        return graph.with_nodes(self._nodes(graph.nodes)).pruned()
+        return _without_idle_masks(graph.with_nodes(self._nodes(graph.nodes)).pruned())
 
     def _nodes(self, nodes: Sequence[Node]) -> list[Node]:
         return [kept for node in nodes for kept in self._node(node)]
@@ -72,22 +80,20 @@ class Simplifier:
             y.dtype = y.dtype or dtype
             y.shape = _merged(y.shape, shape and (None,) * len(shape) if self._stale else shape)
             y.info = info if info is not None and info.name else y.info
-        return [] if self._fold(node) else [node]
+        return [] if node not in self.invalid and self._fold(node) else [node]
 
     def _infer(self, node: Node) -> Node:
         if node.schema is None:
             self.infer_foreign(node)
             return node
+        node = _with_canonical_operands(node)
         try:
-            if node.attrs.get("ceil_mode") and not node.domain:
-                infer(replace(node, opset=max(node.opset, _POOLS_DROP_EMPTY_WINDOWS)))
-            else:
-                infer(node)
-            _check_reshape(node)
+            _infer_as_runtimes_do(node)
         except Decline as error:
             reason = str(error.__cause__ or error).splitlines()[0]
-            if self.strict and not any(excuse in reason for excuse in ("Unrecognized attribute", "deprecated")):
+            if self.strict and not any(fault in reason for fault in _PARDONED):
                 raise InvalidNodeError(node, reason) from error
+            self.invalid[node] = reason
             return node
         if node.outputs and not (y := node.outputs[0]).is_static and y is not ABSENT:
             y.shape = _merged(y.shape, self._partial.output_shape(node))
@@ -146,17 +152,49 @@ class Simplifier:
 _Shape = tuple[Dim, ...] | None
 
 
+def _without_idle_masks(graph: Graph) -> Graph:
+    """Old exporters name the mask of every Dropout, and a mask ties the node to its opset."""
+    if not any(node.is_op("Dropout") and node.opset < 12 for node in graph.nodes):
+        return graph
+    read = {*graph.outputs, *(x for node in graph.nodes for x in node.reads)}
+    idle = {node for node in graph.nodes if node.is_op("Dropout") and read.isdisjoint(node.outputs[1:])}
+    return graph.with_nodes([replace(node, outputs=node.outputs[:1]) if node in idle else node for node in graph.nodes])
+
+
 def _is_kept_as_stored(tensor: Tensor) -> bool:
     return tensor.is_constant and (tensor.size >= _FRUGAL_LIMIT or tensor.dtype >= TensorProto.BFLOAT16)
 
 
-def _check_reshape(node: Node) -> None:
-    """ONNX's inference does not always count the elements."""
-    if node.is_op("Reshape") and (x := node.inputs[0]).is_static and (y := node.outputs[0]).is_static:
-        before, after = x.dims, y.dims
-        if math.prod(before) != math.prod(after):
-            y.shape = None
-            raise Decline(f"{list(before)} cannot be reshaped to {list(after)}")
+def _with_canonical_operands(node: Node) -> Node:
+    """Runtimes take these operands, and so does ONNX's checker until folding has made constants of them."""
+
+    def canonical(x: Tensor) -> Tensor:
+        if node.op == "Range" and x.is_constant and x.shape == (1,):
+            return Tensor.constant(x.name, x.array.reshape(()))
+        if node.op == "Pad" and x.is_constant and x.dtype == TensorProto.INT32 and x is node.optional(3):
+            return Tensor.constant(x.name, x.array.astype("int64"))
+        return x
+
+    inputs = [canonical(x) for x in node.inputs] if node.is_op("Range", "Pad") else node.inputs
+    return node if inputs == node.inputs else replace(node, inputs=inputs)
+
+
+def _infer_as_runtimes_do(node: Node) -> None:
+    if node.attrs.get("ceil_mode") and not node.domain:
+        node = replace(node, opset=max(node.opset, _POOLS_DROP_EMPTY_WINDOWS))
+    if node.is_op("GroupNormalization"):  # ONNX infers nothing for its deprecated first version
+        node = Node("Identity", node.inputs[:1], node.outputs, opset=node.opset)
+    try:
+        infer(node)
+    except Decline:
+        if node.op == "Reshape":
+            raise
+        # Folding shows the inference operands that it never saw, and it is stricter about some than runtimes are.
+        infer(replace(node, inputs=[replace(x, data=None) if x.is_constant else x for x in node.inputs]))
+    x, y = node.inputs[:1], node.outputs[:1]
+    if node.is_op("Reshape") and x[0].is_static and y[0].is_static and x[0].size != y[0].size:
+        wanted, y[0].shape = y[0].dims, None
+        raise Decline(f"{list(x[0].dims)} cannot be reshaped to {list(wanted)}")
 
 
 def _contradicts(declared: _Shape, inferred: _Shape) -> bool:
@@ -193,6 +231,19 @@ def _type_scan_inputs(node: Node) -> None:
             formal.shape = tuple(dim for i, dim in enumerate(x.shape) if axis is None or i != axis % len(x.shape))
 
 
+def _trip_count(loop: Node) -> int | None:
+    """How often a Loop runs, if nothing can end it early."""
+    body: Graph = loop["body"]
+    count, start, again = loop.optional(0), loop.optional(1), body.outputs[0]
+    passed_on = again is body.inputs[1] or any(
+        node.is_op("Identity") and (node.inputs, node.outputs) == ([body.inputs[1]], [again]) for node in body.nodes
+    )
+    conditions = [x for x in (start, None if passed_on else again) if x is not None]
+    if count is None or not all(x.is_constant and x.size == 1 for x in (count, *conditions)):
+        return None
+    return max(int(count.array.item()), 0) if all(x.array.item() for x in conditions) else None
+
+
 def _control_flow_outputs(node: Node) -> list[tuple[Tensor, _Shape]]:
     """For each output, a tensor of its type, and its shape."""
     if node.is_op("If"):
@@ -200,7 +251,8 @@ def _control_flow_outputs(node: Node) -> list[tuple[Tensor, _Shape]]:
         return [(a, _common(a.shape, b.shape)) for a, b in pairs]
     if node.is_op("Loop"):
         carried, results = node["body"].inputs[2:], node["body"].outputs[1:]
-        steps, axes = None, [0] * len(results)
+        steps: Dim = _trip_count(node)
+        axes = [0] * len(results)
     elif node.is_op("Scan") and node.opset > 8:
         scanned = node["num_scan_inputs"]
         carried, results = node["body"].inputs[:-scanned], node["body"].outputs

@@ -1,6 +1,6 @@
 """The changes between versions of an operator that its schemas do not show. Each function goes both ways."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from onnx import TensorProto
@@ -11,6 +11,7 @@ from rewriter.model.opset_draft import Draft
 Change = Callable[[Draft], None]
 
 CHANGES: dict[tuple[str, int], Change] = {}  # by operator and the version that brought the change
+NEWEST_REVIEWED = 29  # CHANGES is complete up to this opset
 RETIRED = {"Upsample": (10, "Resize"), "Scatter": (11, "ScatterElements")}
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
@@ -42,7 +43,9 @@ _only_before(
 )
 _only_before(28, "Mod", lambda d: d.node["fmod"] or d.inputs[0].numpy_dtype.kind in "iu", "a floored float remainder")
 _only_before(29, "Gemm", lambda d: d.inputs[0].rank == 2, "an operand that is not a matrix")
-_only_before(29, "MeanVarianceNormalization", lambda d: d.node["axes"], "an empty list of axes")
+_only_before(29, "MeanVarianceNormalization", lambda _: False, "its stable form of the variance")
+_only_before(29, "ScatterElements ScatterND", lambda d: d.node["reduction"] != "mean", "this reduction")
+_only_before(25, "Attention", lambda d: len(d.outputs) < 4, "the same scores")
 
 
 @_at(11, *(f"Reduce{kind}" for kind in (*_REDUCTIONS, "Sum")), "ArgMax", "ArgMin", "Concat", "Split", "Flatten")
@@ -116,7 +119,7 @@ def _pad_axes(d: Draft) -> None:
         d.set_input(1, _spread(d, d.inputs[1], [*axes, *(axes + rank)], [0] * 2 * rank))
 
 
-def _spread(d: Draft, values: Tensor, places: list[int], others: Tensor | list[float]) -> Tensor:
+def _spread(d: Draft, values: Tensor, places: list[int], others: Tensor | Sequence[int]) -> Tensor:
     """A vector like `others` that has `values` at these places."""
 
     def build(b: Builder) -> Tensor:
@@ -189,7 +192,7 @@ def _resize_axes(d: Draft) -> None:
         d.set_input(2, _spread(d, scales, axes, [1] * x.rank))
     if sizes is not None:
         kept = [1 if axis in axes else dim for axis, dim in enumerate(x.shape or ())]
-        static: list[float] = [dim for dim in kept if isinstance(dim, int)]
+        static = [dim for dim in kept if isinstance(dim, int)]
         d.set_input(3, _spread(d, sizes, axes, static if static == kept else d.compute(lambda b: b.op("Shape", x))))
 
 
@@ -246,14 +249,11 @@ def _gemm(d: Draft) -> None:
 
 
 @_at(10, "Dropout")
-def _dropout_mask(d: Draft) -> None:
-    """The mask had the type of the data. Nothing can rely on it outside training, but its type would change."""
-    d.need(len(d.node.writes) == 1, "the mask in its type")
-
-
 @_at(12, "Dropout")
-def _dropout_training(d: Draft) -> None:
-    if not d.up:
+def _dropout(d: Draft) -> None:
+    """The mask changed its type in 10, and its values outside training in 12."""
+    d.need(len(d.node.writes) == 1, "the same mask")
+    if d.node.opset >= 12:
         d.need(not d.node.get("training_mode"), "training")
         d.inputs, d.attrs = d.inputs[:1], {}
 
@@ -367,6 +367,16 @@ def _pool_last_window(d: Draft) -> None:
     if dropped.any():
         d.need((dropped | (room % strides == 0)).all() and (room % strides != 0)[dropped].all(), "this `ceil_mode`")
         d.attrs["ceil_mode"] = 0
+
+
+@_at(29, "HammingWindow")
+def _hamming(d: Draft) -> None:
+    """The coefficients were fixed, and not at what are now their defaults."""
+    for name, value in {"alpha": 25 / 46, "beta": 21 / 46}.items():
+        if d.up:
+            d.attrs[name] = value
+        else:
+            d.need(np.float32(d.attrs.pop(name, 0)) == np.float32(value), "these coefficients")
 
 
 @_at(24, "Attention")

@@ -10,7 +10,7 @@ from onnx.defs import OpSchema
 
 from operators.base import ABSENT, Decline, Graph, Node, Tensor, require, schemas
 from operators.base.inference import infer
-from rewriter.model.opset_changes import CHANGES, RETIRED
+from rewriter.model.opset_changes import CHANGES, NEWEST_REVIEWED, RETIRED
 from rewriter.model.opset_draft import Draft
 from rewriter.model.protos import copy_fields
 
@@ -122,13 +122,21 @@ def _cross(node: Node, opset: int) -> list[Node]:
     assert old is not None
     assert new is not None
     draft = Draft(node, opset)
-    if change := CHANGES.get((node.op, max(old.since_version, new.since_version))):
+    version = max(old.since_version, new.since_version)
+    draft.need(
+        version <= NEWEST_REVIEWED or _wording(old) == _wording(new), "a definition that is newer than this tool"
+    )
+    if change := CHANGES.get((node.op, version)):
         change(draft)
     if draft.replacement is not None:
         return draft.replacement
     _move_parameters(draft, old)
     _check_signature(draft, new)
     return _finish(draft)
+
+
+def _wording(schema: OpSchema) -> tuple[object, ...]:
+    return schema.doc, {name: attribute.description for name, attribute in schema.attributes.items()}
 
 
 def _move_parameters(draft: Draft, old: OpSchema) -> None:
@@ -200,5 +208,6 @@ def _finish(draft: Draft) -> list[Node]:
                 source.attribute.add(name=key, type=onnx.AttributeProto.GRAPH)
             else:
                 source.attribute.append(schemas.encode(key, value, kinds.get(key)))
-    changes = {"op": draft.op, "inputs": draft.inputs, "outputs": draft.outputs, "attrs": draft.attrs}
-    return [*draft.before, replace(node, opset=draft.opset, source=source, **changes)]
+    moved = replace(node, op=draft.op, inputs=draft.inputs, outputs=draft.outputs, attrs=draft.attrs, source=source)
+    moved.opset = draft.opset
+    return [*draft.before, moved]

@@ -53,10 +53,16 @@ def prepare(file: ModelFile, *, input_shapes: Mapping[str, Sequence[int]], stati
     def keeps_call(node: Node) -> bool:
         return keep_functions and namesakes[node.op] == 1  # TensorRT tells functions apart by their names alone
 
+    simplifier = Simplifier(
+        frugal=not static, strict=True, body_of=body_of, keeps_call=keeps_call, infer_foreign=_infer_by_rewriting
+    )
     try:
-        graph = Simplifier(not static, True, body_of, keeps_call, _infer_by_rewriting).graph(graph)
+        graph = simplifier.graph(graph)
     except InvalidNodeError as error:
         raise InputError(_invalid(error, pinned)) from error
+    if invalid := [node for node in graph.nodes if node in simplifier.invalid]:
+        more = f" (nor are {len(invalid) - 1} more)" if invalid[1:] else ""
+        notices.append(f"{_objection(invalid[0], 'is not valid ONNX' + more, simplifier.invalid[invalid[0]])}.")
     if static:
         graph = opsets.at_least(graph, _OLDEST_FOR_DLA)
     if pinned:
@@ -86,11 +92,14 @@ def _default_notices(proto: onnx.ModelProto) -> list[str]:
 
 
 def _invalid(error: InvalidNodeError, pinned: bool) -> str:
-    reason = "".join(filter(str.isprintable, str(error))).removeprefix("[ShapeInferenceError] ").rstrip(". ")
-    subject = f"{error.node.op} node {error.node.label!r}"
     if pinned:
-        return f"the input shapes do not fit {subject}: {reason}; give others with --input-shape"
-    return f"{subject} is not valid ONNX: {reason}; export the model again"
+        return f"{_objection(error.node, 'does not take these shapes', str(error))}; give others with --input-shape"
+    return f"{_objection(error.node, 'is not valid ONNX', str(error))}; export the model again"
+
+
+def _objection(node: Node, verdict: str, reason: str) -> str:
+    reason = "".join(filter(str.isprintable, reason)).removeprefix("[ShapeInferenceError] ").rstrip(". ")
+    return f"{node.op} node {node.label!r} {verdict}: {reason}"
 
 
 def _infer_by_rewriting(node: Node) -> None:

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -23,16 +23,18 @@ _LARGEST_EMBEDDED = 2**31 - 2**26  # bytes of weights; protobuf stops at 2 GiB, 
 _PAGE = 4096  # runtimes can map a weight into memory if it starts on a page
 
 
-def save(file: ModelFile, path: str | os.PathLike[str]) -> None:
-    """Write the model. Weights go to PATH.data if some were external or if they do not fit in one file."""
-    path = Path(path)
-    tensors = list(all_tensors(file.proto))
-    if not any(map(is_external, tensors)) and sum(map(byte_size, tensors)) <= _LARGEST_EMBEDDED:
-        write_atomically(path, file.proto.SerializeToString(deterministic=True))
-        return
-    data_path = _data_path(file, path)
-    proto, weights = _split(file, data_path.name)
-    write_together({data_path: weights, path: [proto.SerializeToString(deterministic=True)]})
+def save(file: ModelFile, path: str | os.PathLike[str], companions: Mapping[Path, bytes] | None = None) -> None:
+    """Write the model and the files that go with it, all or none.
+
+    Weights go to PATH.data if some were external or if they do not fit in one file.
+    """
+    path, proto = Path(path), file.proto
+    files: dict[Path, Iterable[bytes]] = {name: [data] for name, data in (companions or {}).items()}
+    tensors = list(all_tensors(proto))
+    if any(map(is_external, tensors)) or sum(map(byte_size, tensors)) > _LARGEST_EMBEDDED:
+        data_path = _data_path(file, path)
+        proto, files[data_path] = _split(file, data_path.name)
+    write_together(files | {path: [proto.SerializeToString(deterministic=True)]})
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes | str) -> None:
