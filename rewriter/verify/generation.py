@@ -55,7 +55,7 @@ class Generator:
     def samples(self) -> list[dict[str, Any]]:
         # Open dimensions take two sizes, so that a size baked into a rewrite shows.
         sizes = [(1, 32, 0), (2, 64, 0), (1, 32, 32)]
-        few = sum(math.prod(shape) for shape in self.shapes(*sizes[0]).values()) < 256
+        few = sum(map(math.prod, self.shapes(*sizes[0]).values())) < 256 and len(self.model.graph.node) < 100
         return [self.sample(style % 3, self.shapes(*sizes[style % 3])) for style in range(9 if few else 3)]
 
     def fallbacks(self) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """Two models that should compute the same."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -10,14 +10,16 @@ from onnx import TensorProto, TypeProto, ValueInfoProto
 from operators.base.graph import Array
 from rewriter.model.load import ModelFile
 from rewriter.verify import probe
+from rewriter.verify.generation import MOVES
 from rewriter.verify.inputs import Feed
 from rewriter.verify.reach import reach
-from rewriter.verify.runners import Outputs, Runner, open_runner
+from rewriter.verify.runners import Outputs, open_runner
 from rewriter.verify.tolerance import arrays
 
 MapFeed: TypeAlias = Callable[[Feed], Feed]
 MapOutputs: TypeAlias = Callable[[Feed, Outputs], Outputs]
 
+SATURATING = frozenset({"Sigmoid", "HardSigmoid", "Tanh", "Softmax", "Relu", "Clip", "ArgMax"})
 INNER_BATCHES = 8  # inner tensors are fetched in at most so many runs, to spare memory
 
 
@@ -30,8 +32,8 @@ class Pair:
     map_feed: MapFeed | None = None
     map_outputs: MapOutputs | None = None
 
-    def run_candidate(self, runner: Runner, feed: Feed) -> dict[str, Array]:
-        outputs = runner.infer(self.map_feed(feed) if self.map_feed else feed)
+    def run_candidate(self, infer: Callable[[Feed], Outputs], feed: Feed) -> dict[str, Array]:
+        outputs = infer(self.map_feed(feed) if self.map_feed else feed)
         return arrays(self.map_outputs(feed, outputs) if self.map_outputs else outputs)
 
     def interface_faults(self) -> list[str]:
@@ -62,6 +64,19 @@ class Pair:
         outputs = other.outputs if other else probe.output_names(candidate.proto)
         truth, candidate = probe.cut(truth, part.outputs + shared), probe.cut(candidate, outputs + shared)
         return replace(self, truth=truth, candidate=candidate), part.obstacle
+
+    def before_saturation(self, outputs: Iterable[str]) -> "Pair | None":
+        """Both models cut before the last Sigmoid or the like of these outputs, if they have that tensor in common."""
+        producers = {name: node for node in self.truth.proto.graph.node for name in node.output}
+        shared, names = set(probe.computed(self.candidate.proto)), []
+        for name in outputs:
+            while name in producers and producers[name].op_type in MOVES:
+                name = producers[name].input[0]
+            if name in producers and producers[name].op_type in SATURATING and producers[name].input[0] in shared:
+                names.append(producers[name].input[0])
+        if not (names := list(dict.fromkeys(names))) or self.map_outputs:
+            return None
+        return Pair(probe.cut(self.truth, names), probe.cut(self.candidate, names))
 
     def inner_values(self, feed: Feed, *backends: str | None) -> Iterator[tuple[str, list[tuple[Array, Array]]]]:
         """Each computed tensor that both models have by one name and shape, and its two values on each backend."""

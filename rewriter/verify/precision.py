@@ -11,15 +11,15 @@ from rewriter.model.load import ModelFile
 from rewriter.verify import probe, rounding
 from rewriter.verify.inputs import Feed
 from rewriter.verify.pair import Pair
-from rewriter.verify.ranges import ranges_per_sample
+from rewriter.verify.ranges import Watch
 from rewriter.verify.results import HalfError
-from rewriter.verify.runners import RunError, open_runner
+from rewriter.verify.runners import Outputs, RunError, open_runner
 from rewriter.verify.tolerance import arrays, is_float, relative_rms
 
 HARMLESS = 5e-3  # an rms error that no FP16 model is blamed for
 CLEARLY_WORSE = 3.0  # times the original's error
 POOR = 5e-2  # an rms error worth a word even in the original
-MAX_WEIGHTS = 2**28  # elements; the emulation holds them all in memory, as float32
+MAX_WEIGHTS = 2**27  # elements; the emulation holds them all in memory, as float32
 
 
 def check_half(pair: Pair, feeds: Sequence[Feed]) -> tuple[tuple[HalfError, ...], list[str]]:
@@ -27,9 +27,9 @@ def check_half(pair: Pair, feeds: Sequence[Feed]) -> tuple[tuple[HalfError, ...]
     if sum(math.prod(tensor.dims) for tensor in pair.truth.proto.graph.initializer) > MAX_WEIGHTS:
         return (), ["FP16 was not emulated: the model has too many weights to hold in memory."]
     try:
-        errors, worst = _errors(pair, feeds)
-        mapped = [pair.map_feed(feed) if pair.map_feed else feed for feed in feeds]
-        overflows = {"original": _overflow(pair.truth, feeds), "rewritten model": _overflow(pair.candidate, mapped)}
+        original, rewritten = _Emulation(pair.truth), _Emulation(pair.candidate)
+        errors, worst = _errors(pair, original, rewritten, feeds)
+        overflows = {"original": original.overflow, "rewritten model": rewritten.overflow}
         warnings = [f"In FP16 the {which} overflows, first at {where}." for which, where in overflows.items() if where]
         if worse := [error for error in errors if _is_worse(error.rewritten, error.original)]:
             error = max(worse, key=lambda error: error.rewritten)
@@ -50,14 +50,58 @@ def _is_worse(rewritten: float, original: float) -> bool:
     return rewritten > max(CLEARLY_WORSE * original, HARMLESS)
 
 
-def _errors(pair: Pair, feeds: Iterable[Feed]) -> tuple[tuple[HalfError, ...], dict[str, Feed]]:
+class _Emulation:
+    """A model with every tensor stored as FP16, which notes how large each layer's result is before that."""
+
+    def __init__(self, file: ModelFile) -> None:
+        self.file = probe.inlined(file)
+        half = rounding.stored(self.file, rounding.half_activation, rounding.half_weight)
+        graph = half.proto.graph
+        inputs = probe.free_inputs(half.proto)
+        self.inputs = [value.name for value in inputs if value.type.tensor_type.elem_type == TensorProto.FLOAT]
+        self.constants = rounding.float_constants(graph)
+        rounded = [name for node in graph.node for name in node.output if name.endswith(rounding.EXACT)]
+        self.watch = Watch(half, [*self.inputs, *rounded])
+        self.overflow: str | None = None
+
+    def infer(self, feed: Feed) -> Outputs:
+        self.watch.ranges.clear()
+        outputs = self.watch.infer(rounding.widen(feed))
+        self.overflow = self.overflow or self.first_overflow()
+        return outputs
+
+    def first_overflow(self) -> str | None:
+        """Where a finite result is first past FP16's range, and how far."""
+        peaks = {name.removesuffix(rounding.EXACT): max(-low, high) for name, (low, high) in self.watch.ranges.items()}
+        for name in self.inputs:
+            if FP16_MAX < peaks.get(name, 0) < math.inf:
+                return f"input {name!r}, which reaches {peaks[name]:.3g}"
+        for node in self.file.proto.graph.node:
+            peak = max((peaks.get(name, 0.0) for name in node.output), default=0.0)
+            # A mask is meant to saturate, and so is a sum with it.
+            if FP16_MAX < peak < math.inf and not (
+                peak < 2 * FP16_MAX and any(peaks.get(name, 0) >= FP16_MAX or self.is_mask(name) for name in node.input)
+            ):
+                return f"layer {probe.label(node)!r} ({node.op_type}), which reaches {peak:.3g}"
+        return None
+
+    def is_mask(self, name: str) -> bool:
+        if name not in self.constants:
+            return False
+        return bool(
+            (np.abs(numpy_helper.to_array(self.constants[name], str(self.file.folder or ""))) >= FP16_MAX).any()
+        )
+
+
+def _errors(
+    pair: Pair, original: _Emulation, rewritten: _Emulation, feeds: Iterable[Feed]
+) -> tuple[tuple[HalfError, ...], dict[str, Feed]]:
     """Each output's largest errors, and the sample on which the rewritten model had its own."""
     exact = open_runner(pair.truth)
-    original, rewritten = open_runner(pair.truth, "fp16"), open_runner(pair.candidate, "fp16")
     errors: dict[str, HalfError] = {}
     worst = {}
     for feed in feeds:
-        runs = arrays(original.infer(feed)), pair.run_candidate(rewritten, feed)
+        runs = arrays(original.infer(feed)), pair.run_candidate(rewritten.infer, feed)
         for name, want in arrays(exact.infer(feed)).items():
             if is_float(want):
                 before, after = (relative_rms(want, run.get(name, np.empty(0))) for run in runs)
@@ -66,36 +110,6 @@ def _errors(pair: Pair, feeds: Iterable[Feed]) -> tuple[tuple[HalfError, ...], d
                     worst[name] = feed
                 errors[name] = HalfError(name, max(before, known.original), max(after, known.rewritten))
     return tuple(errors.values()), worst
-
-
-def _overflow(file: ModelFile, feeds: Iterable[Feed]) -> str | None:
-    """The first layer whose result is past FP16's range though its operands are not, and how far it gets."""
-    file = probe.inlined(file)
-    half = rounding.stored(file, rounding.half_activation, rounding.half_weight)
-    graph = half.proto.graph
-    rounded = [name for node in graph.node for name in node.output if name.endswith(rounding.EXACT)]
-    inputs = [
-        value.name for value in probe.free_inputs(half.proto) if value.type.tensor_type.elem_type == TensorProto.FLOAT
-    ]
-    for ranges in ranges_per_sample(half, map(rounding.widen, feeds), [*inputs, *rounded]):
-        peaks = {name.removesuffix(rounding.EXACT): max(-low, high) for name, (low, high) in ranges.items()}
-        if all(peak <= FP16_MAX or math.isinf(peak) for peak in peaks.values()):
-            continue
-        if name := next((name for name in inputs if FP16_MAX < peaks.get(name, 0) < math.inf), None):
-            return f"input {name!r}, which reaches {peaks[name]:.3g}"
-        # A mask is meant to saturate, and so is a sum with it.
-        saturated = {name for name, peak in peaks.items() if peak >= FP16_MAX} | _saturated_constants(half)
-        for node in file.proto.graph.node:
-            peak = max((peaks.get(name, 0.0) for name in node.output), default=0.0)
-            if FP16_MAX < peak < math.inf and not (peak < 2 * FP16_MAX and saturated.intersection(node.input)):
-                return f"layer {probe.label(node)!r} ({node.op_type}), which reaches {peak:.3g}"
-    return None
-
-
-def _saturated_constants(half: ModelFile) -> set[str]:
-    constants = rounding.float_constants(half.proto.graph).items()
-    inline = ((name, tensor) for name, tensor in constants if tensor.data_location != tensor.EXTERNAL)
-    return {name for name, tensor in inline if (np.abs(numpy_helper.to_array(tensor)) >= FP16_MAX).any()}
 
 
 def _first_worse_layer(pair: Pair, feed: Feed) -> str | None:

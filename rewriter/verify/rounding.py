@@ -45,6 +45,8 @@ def half_activation(name: str, source: str, target: str) -> list[NodeProto]:
 
 def half_weight(node: NodeProto, index: int, values: Array) -> Array:
     """Finite weights saturate, so that a mask of -3e38 stays a number."""
+    if node.op_type == "BatchNormalization" and index > 2:  # the builder folds mean and variance in FP32
+        return values
     clipped = np.where(np.isinf(values), values, np.clip(values, -FP16_MAX, FP16_MAX))
     return clipped.astype(np.float16).astype(np.float32)
 

@@ -59,11 +59,21 @@ def _finite_size(values: Array) -> Array:
     return np.asarray(np.nan_to_num(np.abs(values.astype(np.float64)), nan=0.0, posinf=0.0))
 
 
+def _resolution(values: Array) -> float:
+    """A size below which the values themselves show that nothing is resolved."""
+    if values.dtype == np.float16:
+        return float(np.finfo(np.float16).tiny)
+    # Whole multiples of 2^-25 were rounded at size 1, as a saturated Sigmoid's are, however small they look.
+    with np.errstate(all="ignore"):
+        steps = values.astype(np.float64) * 2**25
+    return float(np.finfo(np.float32).tiny) if (np.floor(steps) < steps).any() else 5e-4
+
+
 def typical_size(values: Array) -> float:
     """The size below which an element is judged by its absolute error."""
     size = np.abs(values.astype(np.float64)).ravel()
     size = size[np.isfinite(size)]
-    floor = float(np.finfo(np.float16 if values.dtype == np.float16 else np.float32).tiny)
+    floor = _resolution(values)
     if not size.size:
         return floor
     peak = size.max()
@@ -103,7 +113,7 @@ def relative_rms(want: Array, got: Array) -> float:
     values = want.astype(np.float64)
     values = values[np.isfinite(values)]
     with np.errstate(all="ignore"):
-        spread = values.std() or np.abs(values).max() or 1.0
+        spread = max(values.std() or np.abs(values).max(), _resolution(want))
         return float(np.nan_to_num(np.sqrt(np.mean(np.square(apart))) / spread, nan=math.inf, posinf=math.inf))
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from operators.base.graph import Array, Graph
 from rewriter.errors import InputError
 from rewriter.verify import probe
@@ -16,6 +18,7 @@ from rewriter.verify.tally import Tally
 from rewriter.verify.tolerance import HALF, SINGLE, Tolerance, arrays, default_tolerance, distance
 
 HALF_BACKENDS = ("fp16", "dla")
+SLUGGISH = 0.01  # an output of which no more values than this depend on the inputs shows little
 
 
 def pinned_shapes(pair: Pair, given: InputShapes) -> dict[str, Sequence[int]]:
@@ -63,6 +66,38 @@ class Samples:
         raise RunError(f"{errors[0]}; if the generated inputs do not suit it, give --load-inputs or --input-shape")
 
 
+class Sensitivity:
+    """Notes the outputs that stay within tolerance from sample to sample, since a constant would pass for them."""
+
+    def __init__(self) -> None:
+        self.first: dict[str, Array] | None = None
+        self.moved: dict[str, float] = {}  # the largest share of an output's values that a later sample changed
+
+    def add(self, outputs: dict[str, Array]) -> None:
+        if self.first is None:
+            self.first = {name: value for name, value in outputs.items() if not name.endswith((".length", ".keys"))}
+            return
+        for name, first in self.first.items():
+            if self.moved.get(name, 0) <= SLUGGISH:
+                self.moved[name] = max(self.moved.get(name, 0), _share_changed(first, outputs.get(name)))
+
+    def outputs(self, moving_at_most: float) -> list[str]:
+        return [name for name, share in self.moved.items() if share <= moving_at_most]
+
+    @property
+    def warnings(self) -> list[str]:
+        if not (constant := self.outputs(0)):
+            return []
+        names = ", ".join(map(repr, constant[:3])) + (" and others" if constant[3:] else "")
+        return [f"Output {names} does not depend on the inputs that were tried, so its pass proves little."]
+
+
+def _share_changed(first: Array, other: Array | None) -> float:
+    if other is None or other.shape != first.shape:
+        return 1.0
+    return int(np.count_nonzero(distance(first, other) > SINGLE.allowance(first))) / max(first.size, 1)
+
+
 @dataclass
 class Trial:
     pair: Pair
@@ -72,6 +107,7 @@ class Trial:
     forgive_nan: bool = False
     graphs: tuple[Graph, Graph] | None = None
     warnings: list[str] = field(default_factory=list)
+    sensitivity: Sensitivity = field(default_factory=Sensitivity)
 
     def run(self) -> Comparison:
         """Afterwards `pair` is the part of the models that was compared."""
@@ -99,14 +135,14 @@ class Trial:
     def count(self) -> tuple[list[Tally], int]:
         truth = open_runner(self.pair.truth)
         entries: list[tuple[Runner, Tally]] = []
-        sensitivity, count = Sensitivity(), 0
+        sensitivity, count = self.sensitivity, 0
         for feed, want in self.samples.run(truth):
             count += 1
             sensitivity.add(want)
             entries = entries or [self.enter(backend) for backend in self.backends]
             for runner, tally in entries:
                 try:
-                    got = self.pair.run_candidate(runner, feed)
+                    got = self.pair.run_candidate(runner.infer, feed)
                 except RunError as error:
                     raise _CandidateError(f"{runner.backend}: {error}") from error
                 tally.add(feed, want, got)
@@ -150,34 +186,6 @@ def verdict(tallies: Sequence[Tally], count: int, warnings: Iterable[str], obsta
         summary = f"Not verified in full: {obstacle or doubts[0]}. {rest} {evidence}."
         return replace(result, status="partial", summary=summary)
     return replace(result, summary=f"Verified {evidence}.")
-
-
-class Sensitivity:
-    """Notes the outputs that stay within tolerance from sample to sample, since any constant would pass for them."""
-
-    def __init__(self) -> None:
-        self.still: dict[str, Array] = {}
-        self.count = 0
-
-    def add(self, outputs: dict[str, Array]) -> None:
-        self.count += 1
-        if self.count == 1:
-            self.still = {name: value for name, value in outputs.items() if not name.endswith((".length", ".keys"))}
-        else:
-            self.still = {name: first for name, first in self.still.items() if _close(first, outputs.get(name))}
-
-    @property
-    def warnings(self) -> list[str]:
-        if self.count < 2 or not self.still:
-            return []
-        names = ", ".join(map(repr, list(self.still)[:3])) + (" and others" if len(self.still) > 3 else "")
-        return [f"Output {names} does not depend on the inputs that were tried, so its pass proves little."]
-
-
-def _close(first: Array, other: Array | None) -> bool:
-    if other is None or other.shape != first.shape:
-        return False
-    return bool((distance(first, other) <= SINGLE.allowance(first)).all())
 
 
 class _CandidateError(Exception):

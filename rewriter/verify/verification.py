@@ -12,7 +12,7 @@ from rewriter.verify.pair import MapFeed, MapOutputs, Pair
 from rewriter.verify.precision import check_half
 from rewriter.verify.results import Comparison
 from rewriter.verify.tolerance import Tolerance
-from rewriter.verify.trial import Samples, Trial, pinned_shapes
+from rewriter.verify.trial import SLUGGISH, Samples, Trial, pinned_shapes
 
 MAX_SAMPLES = 16  # of the user's, who may have brought thousands for calibration
 MAX_HALF_SAMPLES = 4
@@ -44,11 +44,25 @@ def verify(
     # Rewrites take activations to be finite, so a made-up input that leads to NaN is outside the promise.
     trial = Trial(pair, samples, [None, *further], fixed, forgive_nan=not feeds, graphs=graphs)
     result = trial.run()
+    if result.passed:
+        result = _look_behind_saturation(trial, result)
     if not (fp16 or "fp16" in backends) or result.status in ("failed", "not verified"):
         return result
     # Of made-up inputs only the first has a usual size; the others would overflow where real ones do not.
     errors, warnings = check_half(trial.pair, _spread(samples.feeds, MAX_HALF_SAMPLES if feeds else 1))
     return replace(result, fp16=errors, warnings=(*result.warnings, *warnings))
+
+
+def _look_behind_saturation(trial: Trial, result: Comparison) -> Comparison:
+    """A detector finds nothing in noise, and then only its logits can show a fault."""
+    if not (inner := trial.pair.before_saturation(trial.sensitivity.outputs(SLUGGISH))):
+        return result
+    samples = Samples(trial.samples.generator, trial.samples.feeds)
+    deeper = Trial(inner, samples, [None], trial.tolerance, trial.forgive_nan, trial.graphs).run()
+    if deeper.passed:
+        note = f"The values before the last activation agree too, to {deeper.largest_error:.1e}."
+        return replace(result, summary=f"{result.summary} {note}")
+    return deeper if deeper.status == "failed" else result
 
 
 def _spread(feeds: Sequence[Feed], limit: int) -> list[Feed]:

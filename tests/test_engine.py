@@ -1,0 +1,81 @@
+"""TensorRT: engines are built for real; only the tests marked `gpu` run one."""
+
+import importlib.util
+
+import numpy as np
+import onnx
+import pytest
+from helpers import model
+
+from rewriter.errors import InputError
+from rewriter.model.load import load
+from rewriter.verify.build import build
+from rewriter.verify.comparison import compare
+from rewriter.verify.runners import require_backends
+
+needs_tensorrt = pytest.mark.skipif(
+    not any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))), reason="TensorRT is not installed"
+)
+DEVICE_BACKENDS = ["ort-cuda", "tensorrt", "dla"]
+
+
+def conv(shape="1,8,16,16", op="Relu"):
+    return model(f"(float[{shape}] x) => (float[{shape}] y) {{ c = Conv(x, w) y = {op}(c) }}", w=(8, 8, 1, 1))
+
+
+def missing(backend):
+    try:
+        require_backends([backend])
+    except InputError as error:
+        return str(error)
+    return None
+
+
+@needs_tensorrt
+def test_builds_open_dimensions_quietly(capfd):
+    result = build(load(conv("N,8,H,W")))
+    assert result.built
+    assert result.tensorrt.startswith("TensorRT")
+    assert capfd.readouterr().out == ""
+
+
+@needs_tensorrt
+def test_builds_with_external_weights_and_a_shape_as_input(tmp_path):
+    text = "(float[1,64] x, int64[2] size) => (float[A,B] y) { h = MatMul(x, w) y = Expand(h, size) }"
+    onnx.save(model(text, w=(64, 1)), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    assert build(load(tmp_path / "m.onnx")).built
+
+
+@needs_tensorrt
+def test_the_parsers_error_stands_beside_its_node():
+    result = build(load(model("(float[3,3] x) => (float y) { r = Relu(x) y = Det(r) }")))
+    assert not result.built
+    assert (result.problems[0].node, result.problems[0].op) == ("Det_1", "Det")
+    assert "Det_1" in result.summary
+
+
+@needs_tensorrt
+def test_the_builders_error_is_shown():
+    text = "(float[N,6] x) => (float[4,5] y) { y = Reshape(x, s) }"
+    result = build(load(model(text, s=np.array([4, 5]))), {"x": (7, 6)})
+    assert not result.built
+    assert "builder refuses" in result.summary
+    assert result.problems[0].node == "Reshape_0"
+
+
+@pytest.mark.parametrize("backend", DEVICE_BACKENDS)
+def test_a_missing_backend_is_exit_2(cli, backend):
+    if not missing(backend):
+        pytest.skip(f"{backend} is there")
+    onnx.save(conv(), "a.onnx")
+    run = cli("compare", "a.onnx", "a.onnx", "--backend", "ort-cpu", "--backend", backend)
+    assert (run.code, run.out, run.err.count("\n")) == (2, "", 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", DEVICE_BACKENDS)
+def test_runs_on_the_device(backend):
+    if reason := missing(backend):
+        pytest.skip(reason)
+    assert compare(conv(), conv(), backends=[backend]).passed
+    assert compare(conv(), conv(op="Tanh"), backends=[backend]).status == "failed"
