@@ -44,7 +44,7 @@ class PlainEinsum(ForParser):
     ops = ("Einsum",)
 
     def generate(self) -> Iterator[Case]:
-        yield Case([(2, 1, 3, 4), (5, 4, 2)], equation="...ij, ...jk -> ...ik")
+        yield Case([(2, 1, 3, 4), (1, 5, 4, 2)], equation="...ij, ...jk -> ...ik")
         yield Case([(2, 4, 4)], equation="...ii->...i")
         yield Case([(3, 2, 3), (2, 4)], equation="iji,jk")
         yield Case([(2, 3, 4), (4, 5), (5, 2)], equation="...B,Ba,aZ")

@@ -11,7 +11,8 @@ from operators.parser.replay import replay
 MOST_STEPS = 1024
 
 _GROWING = """(float[1,4] x, int64 count) => (float[M,4] y, float[N,4] tops) {
-    y, tops = Loop(count, , x) <body = step (int64 i, bool go, float[K,4] rows) => (bool on, float[L,4] more, float[4] top) {
+    y, tops = Loop(count, , x) <body = step (int64 i, bool go, float[K,4] rows)
+                                        => (bool on, float[L,4] more, float[4] top) {
         on = Identity(go)
         top = ReduceMax<axes=[0], keepdims=0>(rows)
         row = Tanh(x)
@@ -37,7 +38,7 @@ class KnownBranch(ForParser):
 
     def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor]:
         require(node.inputs[0].is_constant, "its condition is computed at run time")
-        return replay(node["then_branch" if node.inputs[0].array.item() else "else_branch"], [], node, b)
+        return replay(node["then_branch" if node.inputs[0].array.item() else "else_branch"], [], b)
 
 
 class UnrolledLoop(ForParser):
@@ -65,7 +66,7 @@ class UnrolledLoop(ForParser):
                 break
             require(len(steps) < MOST_STEPS, f"it has more than {MOST_STEPS} steps")
             counter = b.constant(np.full([1] * len(node["body"].inputs[0].shape or ()), len(steps)))
-            going, *results = replay(node["body"], [counter, going, *carried], node, b)
+            going, *results = replay(node["body"], [counter, going, *carried], b)
             carried, scanned = results[: len(carried)], results[len(carried) :]
             steps.append(scanned)
         require(steps or len(node.outputs) == len(carried), "it has no steps to take its outputs' shapes from")

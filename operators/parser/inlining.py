@@ -1,30 +1,29 @@
 """Operators that the ONNX standard itself defines in terms of others."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, TensorProto, numpy_helper
 
 from operators.base import (
     ABSENT,
     Builder,
     Case,
     Decomposition,
-    Graph,
     Input,
     Node,
     Serves,
     Tensor,
     ints,
     require,
-    schemas,
     weights,
 )
-from operators.base.inference import shape_of, standalone_proto, type_of
-from operators.parser.replay import replay
+from operators.base.bodies import function_body
+from operators.base.inference import standalone_proto, type_of
+from operators.base.reader import Reader
+from operators.parser.replay import inline
 
 # The bodies of these are circular, slow, inaccurate or not equal to the operator.
 _POOR_BODIES = {
@@ -75,14 +74,13 @@ class FunctionBody(Decomposition):
             yield case.using(target="tensorrt", trt_version=version)
 
     def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor | None]:
+        reader = Reader({"": _PREVIEW_OPSET, node.domain: node.opset})
         function = _function(node)
-        opset = next((item.version for item in function.opset_import if not item.domain), _PREVIEW_OPSET)
-        scope = {tensor.name: tensor for tensor in node.reads} if node.subgraphs else {}
-        scope |= dict.fromkeys(function.input, ABSENT) | dict(zip(function.input, node.inputs, strict=False))
-        given = schemas.defaults(node.op, node.opset, node.domain) | node.attrs
-        nodes = _read_nodes(function.node, scope, given, opset)
-        outputs = [scope.get(name, ABSENT) for name in function.output[: len(node.outputs)]]
-        return [None if value is ABSENT else value for value in replay(Graph(nodes, [], outputs), [], node, b)]
+        computed = {name for inner in function.node for name in inner.output}
+        formals = list(function.output)
+        function.output[:] = [name for name in formals if name in computed]  # optional outputs may go without
+        results = dict(zip(function.output, inline(function_body(function, node, reader), b), strict=True))
+        return [results.get(name) for name in formals]
 
 
 def _body_opsets(node: Node) -> list[int]:
@@ -102,36 +100,3 @@ def _function(node: Node) -> onnx.FunctionProto:
     function = onnx.FunctionProto.FromString(body)
     require(function.node, "the standard defines no body for this form of it")
     return function
-
-
-def _read_nodes(
-    protos: Sequence[onnx.NodeProto], scope: dict[str, Tensor], given: Mapping[str, Any], opset: int
-) -> list[Node]:
-    """Untyped nodes, with the caller's attributes `given` filled in. `scope` gains their outputs."""
-    nodes = []
-    for proto in protos:
-        attrs = {}
-        for attribute in proto.attribute:
-            if attribute.ref_attr_name:
-                attrs |= {attribute.name: given[attribute.ref_attr_name]} if attribute.ref_attr_name in given else {}
-            elif attribute.type == AttributeProto.GRAPH:
-                attrs[attribute.name] = _read_graph(attribute.g, dict(scope), given, opset)
-            else:
-                attrs[attribute.name] = schemas.decode(attribute)
-        inputs = [scope[name] if name else ABSENT for name in proto.input]
-        outputs = [Tensor(name) if name else ABSENT for name in proto.output]
-        nodes.append(Node(proto.op_type, inputs, outputs, attrs, opset=opset))
-        scope.update(zip(proto.output, outputs, strict=True))
-    return nodes
-
-
-def _read_graph(proto: onnx.GraphProto, scope: dict[str, Tensor], given: Mapping[str, Any], opset: int) -> Graph:
-    inputs = [Tensor(value.name) for value in proto.input]
-    for tensor, value in zip(inputs, proto.input, strict=True):
-        kind = value.type.tensor_type
-        if kind.elem_type in (TensorProto.INT64, TensorProto.BOOL):  # a Loop's counter and condition
-            tensor.dtype, tensor.shape = kind.elem_type, shape_of(value.type)
-    constants = [Tensor.constant(item.name, numpy_helper.to_array(item)) for item in proto.initializer]
-    scope |= {tensor.name: tensor for tensor in (*inputs, *constants)}
-    nodes = _read_nodes(proto.node, scope, given, opset)
-    return Graph(nodes, inputs, [scope[value.name] for value in proto.output])

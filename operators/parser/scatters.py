@@ -27,6 +27,9 @@ class _Reducing(ForParser):
 class ScatterInRounds(_Reducing):
     """GatherND, combine, ScatterND; again for each repeat of a constant index"""
 
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and node.inputs[1].is_constant and node["reduction"] != "mean"
+
     def generate(self) -> Iterator[Case]:
         for reduction in "add", "mul", "max", "min":
             yield Case([(6, 4), ints(4, 0, -2, 3, 4).reshape(5, 1), (5, 4)], reduction=reduction).at_opset(18)
@@ -35,8 +38,6 @@ class ScatterInRounds(_Reducing):
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         data, indices, updates = node.inputs
-        require(indices.is_constant, "its indices are computed at run time")
-        require(node["reduction"] != "mean", "a mean needs the number of updates")
         places: Array = indices.array.astype(np.int64)
         if node.op == "ScatterElements":
             grid = np.indices(places.shape)

@@ -1,4 +1,4 @@
-"""Sequences and optionals whose lengths and positions are constants: their items are wired straight to their readers."""
+"""Sequences and optionals whose lengths and positions are constants: their items go straight to their readers."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -45,7 +45,10 @@ class KnownSequence(ForParser):
     )
 
     def generate(self) -> Iterator[Case]:
-        pick = "(float[N,7] x, int64 size, int64 i) => (float[N,M] y) { s = SplitToSequence<axis=1>(x, size) y = SequenceAt(s, i) }"
+        pick = """(float[N,7] x, int64 size, int64 i) => (float[N,M] y) {
+            s = SplitToSequence<axis=1>(x, size)
+            y = SequenceAt(s, i)
+        }"""
         yield Case.graph(pick, (2, 7), np.array(3), np.array(-1))
         yield Case.graph(pick, (2, 7), np.array(3), Input((), np.int64, (0, 2))).declined("computed at run time")
         yield Case.graph("""(float[3,N] x, float[N] z) => (float[N,3] y, int64 n) {
@@ -58,14 +61,17 @@ class KnownSequence(ForParser):
         }""")
         yield Case.graph("""(float[2,3] x, float[1,3] z, float[3] shift) => (float[3,3] y) {
             both = SequenceConstruct(x, z)
-            moved = SequenceMap(both, shift) <body = each (float[N,3] a, float[3] s) => (float[N,3] c) { c = Add(a, s) }>
+            moved = SequenceMap(both, shift) <body = each (float[N,3] a, float[3] s) => (float[N,3] c) {
+                c = Add(a, s)
+            }>
             y = ConcatFromSequence<axis=0>(moved)
         }""")
         yield Case.graph("""(float[3,4] x) => (float[3,4] y) {
             rows = SplitToSequence(x)
             count = SequenceLength(rows)
             empty = SequenceEmpty()
-            full = Loop(count, , empty) <body = step (int64 i, bool go, seq(float[1,4]) s) => (bool on, seq(float[1,4]) t) {
+            full = Loop(count, , empty) <body = step (int64 i, bool go, seq(float[1,4]) s)
+                                            => (bool on, seq(float[1,4]) t) {
                 on = Identity(go)
                 row = SequenceAt(rows, i)
                 bent = Tanh(row)
@@ -95,7 +101,7 @@ class KnownSequence(ForParser):
             case "SequenceMap":
                 columns = [[x] * len(items) if x.dtype else _items(x) for x in node.inputs]
                 require(all(len(column) == len(items) for column in columns), "its sequences differ in length")
-                rows = [replay(node["body"], row, node, b) for row in zip(*columns, strict=True)]
+                rows = [replay(node["body"], row, b) for row in zip(*columns, strict=True)]
                 return [_holding(row[index] for row in rows) for index in range(len(node.outputs))]
         require(items, "the sequence is empty")
         return b.concat([b.unsqueeze(x, node["axis"]) if node["new_axis"] else x for x in items], node["axis"])

@@ -1,13 +1,12 @@
 """Nodes that the parser computes once they are spelled as it expects."""
 
-from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from collections.abc import Iterator
 
 import numpy as np
 
 from operators.base import Builder, Case, Node, Tensor, ints, require
 from operators.parser import ForParser, on
-from operators.parser.extents import count_to, extent, extents, shaped, vector
+from operators.parser.extents import count_to, extent, extents, shaped
 
 # Attributes whose default in the parser is not the standard's.
 MISREAD_DEFAULTS = {"Trilu": "upper", "RoiAlign": "sampling_ratio"}
@@ -60,28 +59,6 @@ class SlicedShape(ForParser):
         return b.slice(b.op("Shape", node.inputs[0]), 0, node["start"], node.get("end", np.iinfo(np.int32).max))
 
 
-class StatedSplit(ForParser):
-    """Split with the length of each part given"""
-
-    ops = ("Split",)
-
-    def matches(self, node: Node) -> bool:
-        return super().matches(node) and "num_outputs" in node.attrs
-
-    def generate(self) -> Iterator[Case]:
-        text = (
-            "(float[2,L] x) => (float[2,A] p, float[2,B] q, float[2,C] r) { p, q, r = Split<axis=1, num_outputs=3>(x) }"
-        )
-        yield from on("8.6", Case.graph(text, (2, 10)).at_opset(18))
-
-    def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor]:
-        x, axis, count = node.inputs[0], node["axis"], node["num_outputs"]
-        length = extent(b, x, axis)
-        part = (length + (count - 1)) / count
-        sizes = vector(b, [*[part] * (count - 1), length - part * (count - 1)])
-        return b.ops("Split", x, sizes, outputs=count, axis=axis)
-
-
 class WrappedPad(ForParser):
     """Gather at positions that run round the axis"""
 
@@ -109,26 +86,21 @@ class WrappedPad(ForParser):
         return y
 
 
-class IdleReduction(ForParser):
-    """What a reduction does to each element when it has no axes"""
+class IdleSum(ForParser):
+    """x, for a sum over no axes"""
 
-    _PER_ELEMENT: ClassVar = {
-        **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceLogSumExp"), ""),
-        **{"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log", "ReduceSumSquare": "Mul"},
-    }
-    ops = tuple(_PER_ELEMENT)
+    ops = ("ReduceSum",)
 
     def matches(self, node: Node) -> bool:
-        return super().matches(node) and is_idle_reduction(node)
+        return super().matches(node) and is_idle_sum(node)
 
     def generate(self) -> Iterator[Case]:
         yield from on("8.6", Case([(2, 3)], noop_with_empty_axes=1), Case([(2, 3), ints()], noop_with_empty_axes=1))
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
-        x, op = node.inputs[0], self._PER_ELEMENT[node.op]
-        return x * x if op == "Mul" else b.op(op, x) if op else x
+        return node.inputs[0]
 
 
-def is_idle_reduction(node: Node) -> bool:
+def is_idle_sum(node: Node) -> bool:
     axes = node.optional(1)
     return bool(node.get("noop_with_empty_axes")) and (axes is None or axes.shape == (0,))

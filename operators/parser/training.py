@@ -65,8 +65,9 @@ class Adam(_Optimiser):
     states = 2
 
     def generate(self) -> Iterator[Case]:
-        for step in 0, 4:
-            operands = [_RATE, np.int64(step), (2, 3), (2, 3), (2, 3), _POSITIVE]
+        # Past the first step, ONNX's interpreter answers in float64 whatever it was given.
+        for step, kind in (0, np.float32), (4, np.float64):
+            operands = [kind(0.1), np.int64(step), *[Input((2, 3), kind)] * 3, Input((2, 3), kind, (0.1, 2))]
             yield Case(operands, alpha=0.9, beta=0.8, norm_coefficient=0.01, norm_coefficient_post=0.1).giving(3)
 
     def step(self, node: Node, b: Builder, rate: Tensor, t: Tensor, *tensors: Tensor) -> Sequence[Tensor]:

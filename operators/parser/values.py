@@ -41,4 +41,5 @@ def substitute(node: Node, mapping: Mapping[Tensor, Tensor]) -> Node:
         )
 
     attrs = {name: inside(value) if isinstance(value, Graph) else value for name, value in node.attrs.items()}
-    return replace(node, inputs=swap(node.inputs), outputs=swap(node.outputs), attrs=attrs)
+    members = tuple(substitute(member, mapping) for member in node.members)
+    return replace(node, inputs=swap(node.inputs), outputs=swap(node.outputs), attrs=attrs, members=members)

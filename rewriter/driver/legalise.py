@@ -11,8 +11,9 @@ from operators.base import ABSENT, Decline, Decomposition, Graph, Node, Origin, 
 from operators.base.builder import OPSET
 from operators.base.evaluate import evaluate
 from operators.base.inference import infer
+from operators.base.simplify import simplify
 from operators.parser.values import Held, Items, substitute
-from rewriter.driver.expand import Expansion, expand
+from rewriter.driver.expand import Expansion, expand, origin_of
 from rewriter.driver.policy import Outcome, Policy
 from rewriter.model import opsets
 from rewriter.targets.tensorrt import TensorRtTarget
@@ -22,7 +23,9 @@ def legalise(graph: Graph, target: TensorRtTarget, policy: Policy, opset: int) -
     opset = target.readable_opset(graph, opset)
     # Below the Builder's opset, a node that `opset` cannot express raises the model's opset, which is harmless.
     legaliser = _Legaliser(target, policy, ceiling=max(opset, OPSET))
-    return Outcome(opsets.settle(legaliser.graph(graph), opset), legaliser.declined)
+    if (legal := legaliser.graph(graph)) is not graph:
+        legal = simplify(legal, frugal=True)  # as a second run would, which must find nothing to do
+    return Outcome(opsets.settle(legal, opset), legaliser.declined)
 
 
 @dataclass
@@ -46,14 +49,24 @@ class _Legaliser:
         legal = []
         for node in nodes:
             current = substitute(node, self.constants)
+            if node.members:
+                inner = {tensor for member in current.members for tensor in member.reads}
+                body = self.nodes(
+                    list(current.members), inner | read.intersection(node.writes), inner.union(node.writes)
+                )
+                legal += [current] if body == list(current.members) else body
+                continue
             if current is not node or not self.better_known.isdisjoint(node.inputs):
-                if (values := evaluate(current)) is not None:
-                    folded = {old: Tensor.constant(old.name, new) for old, new in zip(node.writes, values, strict=True)}
-                    legal += self.adopt(node, Expansion([], folded), read, needed)
-                    continue
                 self.infer_again(current)
-            legal += self.node(self.inside(current), read, needed)
+            folded = self.folded(current, read, needed) if current is not node else []
+            legal += folded or self.node(self.inside(current), read, needed)
         return legal
+
+    def folded(self, node: Node, read: set[Tensor], needed: set[Tensor]) -> list[Node]:
+        """Nothing, unless the node's values are known."""
+        pairs = zip(node.writes, evaluate(node) or (), strict=False)
+        values = {tensor: Tensor.constant(tensor.name, value) for tensor, value in pairs}
+        return self.adopt(node, Expansion([], values), node.origin or Origin(node.label, node.op), read, needed)
 
     def inside(self, node: Node) -> Node:
         """The node with its subgraphs legalised as far as they can be. What is left shows in its own verdict."""
@@ -71,6 +84,8 @@ class _Legaliser:
             objection = "it reads a value of a type that TensorRT lacks"
         if not objection and seen is node:
             return forms
+        if folded := self.folded(node, read, needed):  # large weights are left unfolded until they stand in the way
+            return folded
         reasons = []
         for operator in registry.candidates(seen, Serves.TENSORRT):
             assert isinstance(operator, Decomposition)
@@ -78,7 +93,7 @@ class _Legaliser:
                 if not self.on_trial:
                     self.policy.select(node, operator)
                 self.policy.admit(operator)
-                return self.adopt(node, expand(seen, operator, needed), read, needed)
+                return self.adopt(node, expand(seen, operator, needed), origin_of(node, operator), read, needed)
             except Decline as reason:
                 reasons.append(str(reason))
         if objection:
@@ -99,13 +114,14 @@ class _Legaliser:
         objection = next((verdict.reason for verdict in verdicts if verdict.status == "refused"), "")
         return forms, objection
 
-    def adopt(self, node: Node, expansion: Expansion, read: set[Tensor], needed: set[Tensor]) -> list[Node]:
+    def adopt(
+        self, node: Node, expansion: Expansion, origin: Origin, read: set[Tensor], needed: set[Tensor]
+    ) -> list[Node]:
         """Legal nodes that write the node's own output tensors. If there are none, nothing is remembered."""
         trial = replace(self, on_trial=True, constants=ChainMap({}, self.constants), held=ChainMap({}, self.held))
         results = {output: value for output, value in expansion.results.items() if output in needed}
         written = {tensor for new in expansion.nodes for tensor in new.writes}
         renamed = {value: output for output, value in results.items() if value in written}
-        origin = next((new.origin for new in expansion.nodes), None) or node.origin or Origin(node.label, node.op)
         nodes = [substitute(new, renamed) for new in expansion.nodes]
         spares: list[Node] = []  # for readers that cannot use a constant or a held value; pruned if there are none
         kept, held = [], {}

@@ -37,7 +37,7 @@ class TensorRtTarget:
 
     def readable_opset(self, graph: Graph, opset: int) -> int:
         """`opset`, or a lower one if a node would be misread as that opset spells it."""
-        modes = (node.get("mode") for node in graph.walk() if node.op == "GridSample")
+        modes = (node.get("mode") for node in _every_node(graph) if node.op == "GridSample")
         misread = self.version < GRID_SAMPLE_NAMES_SINCE and any(mode != "nearest" for mode in modes)
         return min(opset, 19) if misread else opset
 
@@ -58,7 +58,7 @@ class TensorRtTarget:
 
     def notices(self, graph: Graph) -> list[str]:
         """Where the parser narrows a type, which no rewrite can prevent."""
-        nodes = list(graph.walk())
+        nodes = list(_every_node(graph))
         found = []
         if any(tensor.dtype == TensorProto.DOUBLE for node in nodes for tensor in (*node.reads, *node.writes)):
             found.append("TensorRT computes DOUBLE tensors as FLOAT")
@@ -70,6 +70,15 @@ class TensorRtTarget:
         return found
 
     def _objections(self, node: Node) -> Iterator[Verdict]:
+        if not node.members:  # a call of one of the model's functions is what its body is
+            yield from self._to_node(node)
+        bodies = [Graph(list(node.members), [], [])] if node.members else node.subgraphs
+        inside = [pair for body in bodies for pair in self.verdicts(body).items()]
+        for inner, verdict in sorted(inside, key=lambda pair: pair[1].status != "refused"):
+            if not verdict.taken:
+                yield Verdict(verdict.status, f"{inner.op} inside it: {verdict.reason}", verdict.remedy)
+
+    def _to_node(self, node: Node) -> Iterator[Verdict]:
         yield from self._to_operator(node)
         for tensor in (*node.inputs, *node.outputs):
             if reason := self._to_type(node, tensor):
@@ -83,10 +92,6 @@ class TensorRtTarget:
             with suppress(Decline):
                 if self.version < rule.until and (found := rule.check(node)):
                     yield Verdict("refused", str(found), rule.remedy)
-        inside = [(inner, self.verdict(inner)) for graph in node.subgraphs for inner in graph.nodes]
-        for inner, verdict in sorted(inside, key=lambda pair: pair[1].status != "refused"):
-            if not verdict.taken:
-                yield Verdict(verdict.status, f"{inner.op} inside it: {verdict.reason}", verdict.remedy)
 
     def _to_operator(self, node: Node) -> Iterator[Verdict]:
         since = table.OPERATORS_SINCE.get(node.op, table.NEVER)
@@ -120,6 +125,11 @@ class TensorRtTarget:
         if tensor.dtype in table.QUANTIZED_TYPES and not quantizes:
             return f"{name} exists only between QuantizeLinear and DequantizeLinear"
         return None
+
+
+def _every_node(graph: Graph) -> Iterator[Node]:
+    for node in graph.walk():
+        yield from _every_node(Graph(list(node.members), [], [])) if node.members else [node]
 
 
 def _exceeds_32_bits(tensor: Tensor) -> bool:

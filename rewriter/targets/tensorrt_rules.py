@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from operators.base import ABSENT, Node, Tensor
 from operators.parser.selection import LARGEST_K
-from operators.parser.spelling import MISREAD_DEFAULTS, is_idle_reduction
+from operators.parser.spelling import MISREAD_DEFAULTS, is_idle_sum
 from rewriter.targets.tensorrt_table import NEVER, REDUCTIONS
 from rewriter.targets.version import Version
 
@@ -98,9 +98,9 @@ def _ignored_range(node: Node) -> object:
     return (node.get("start") or "end" in node.attrs) and "`start` and `end` are ignored"
 
 
-@rule(*REDUCTIONS, until=Version(10))
+@rule("ReduceSum", until=Version(10))
 def _ignored_noop(node: Node) -> object:
-    return is_idle_reduction(node) and "`noop_with_empty_axes` is ignored"
+    return is_idle_sum(node) and "`noop_with_empty_axes` is ignored"
 
 
 # Refused
