@@ -5,7 +5,7 @@ A mask of -inf cannot pass through DLA's layers, where it would meet a zero weig
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
@@ -21,6 +21,7 @@ from operators.base import (
     Node,
     Tensor,
     bounds,
+    floats,
     ints,
     require,
 )
@@ -29,33 +30,61 @@ from operators.logic import mask
 from operators.terms import SPELLED_OUT, affine, finite, is_filled_with, real, scaled
 
 MASKED = -(2.0**15)  # leaves room in FP16 for a score on either side
+_ABSORBING = -1e9  # from here down, adding a score changes nothing
 _STEP = 32  # FP16's spacing near MASKED, rounded up
 
-_FINITE_MASK = Approximation("scores within 16000 of 0", 1e-6, 2e-3)
+_FINITE_MASK = Approximation("scores within 16000 of 0", 3e-7, 1e-3)
 
 
-def masked_scores(b: Builder, scores: Tensor, masks: Sequence[Tensor], axis: int) -> tuple[Tensor, Tensor]:
-    """The scores under boolean and additive masks, and 1 for each row that has a score left, else 0."""
-    keeps, biases = [b.constant(np.ones([1] * scores.rank), like=scores)], []
+class Mask(NamedTuple):
+    """One mask of a recognised Softmax."""
+
+    tensor: Tensor  # booleans, or values to add
+    lowest: float  # what a hidden score becomes, or has added
+    hides: bool = False  # whether true means hidden
+    views: tuple[Node, ...] = ()  # Reshape and the like, on its way to the scores
+
+
+def _parts(b: Builder, given: Tensor, like: Tensor) -> list[Tensor]:
+    """A mask as finite floats: 1 where it keeps a score and 0 where not, then what it adds, if it is additive."""
+    if given.dtype == TensorProto.BOOL:
+        return [b.cast(given, like.dtype)]
+    if given.is_constant:
+        require(bounds.of(given).high < -MASKED, "its mask holds NaN or a large positive value")
+        keep = given.array > MASKED
+        return [b.constant(keep, like), b.constant(np.where(keep, given.array, 0), like)]
+    bias = clamp(b, b.cast(given, like.dtype), MASKED, -MASKED)
+    return [b.clip(bias * (1 / _STEP) - MASKED / _STEP, 0, 1), bias]
+
+
+def _viewed(b: Builder, x: Tensor, views: Sequence[Node]) -> Tensor:
+    for view in views:
+        x = b.op(view.op, b.expand(x, view.inputs[0].dims), *view.inputs[1:], opset=view.opset, **view.attrs)
+    return x
+
+
+def masked_softmax(b: Builder, scores: Tensor, masks: Sequence[Mask], axis: int) -> tuple[Tensor, Tensor]:
+    """The weights, which are equal along a row that is hidden throughout, and 0 for each such row, else 1."""
+    keep, biases = b.constant(np.ones([1] * scores.rank), scores), []
     for given in masks:
-        if given.dtype == TensorProto.BOOL:
-            keeps.append(b.cast(given, scores.dtype))
-        elif given.is_constant:
-            require(bounds.of(given).high < -MASKED, "its mask holds NaN or a large positive value")
-            keeps.append(b.constant(given.array > MASKED, like=scores))
-            biases.append(b.constant(np.where(given.array > MASKED, given.array, 0), like=scores))
-        else:
-            biases.append(clamp(b, b.cast(given, scores.dtype), MASKED, -MASKED))
-            keeps.append(b.clip(biases[-1] * (1 / _STEP) - MASKED / _STEP, 0, 1))
-    keep = reduce(
-        lambda a, c: b.reshape(c, [1] * (a.rank - c.rank) + [*c.dims]) if is_filled_with(a, 1) else a * c, keeps
-    )
-    alive = b.max(keep, [axis])
-    shift = keep * -MASKED + MASKED
+        kept, *added = _parts(b, given.tensor, scores)
+        kept = _viewed(b, 1 - kept if given.hides else kept, given.views)
+        keep = b.unsqueeze(kept, *range(keep.rank - kept.rank)) if is_filled_with(keep, 1) else keep * kept
+        biases += [_viewed(b, bias, given.views) for bias in added if not is_filled_with(bias, 0)]
+        if given.tensor.is_constant and added:
+            _require_even_hidden_rows(_viewed(b, given.tensor, given.views).array, axis - scores.rank)
+    alive, shift = b.max(keep, [axis]), keep * -MASKED + MASKED
     for bias in biases:
         shift = shift + bias * keep
-    # A row that is masked throughout has equal scores, as it has after adding -3e38.
-    return affine(finite(scores), None if is_filled_with(alive, 1) else keep, shift), alive
+    masked = affine(finite(scores), None if is_filled_with(alive, 1) else keep, shift)
+    return b.op("Softmax", masked, axis=axis), alive
+
+
+def _require_even_hidden_rows(values: Array, axis: int) -> None:
+    values = values.reshape((1,) * (-axis - values.ndim) + values.shape)
+    low, high = values.min(axis).astype(np.float64), values.max(axis).astype(np.float64)
+    is_even = (high > MASKED) | ((low == high) & (high <= _ABSORBING))
+    require(is_even.all(), "its mask hides a whole row, but by values that leave its scores unequal")
 
 
 def _causal(fill: float) -> Array:
@@ -77,18 +106,18 @@ class MaskedSoftmax(Decomposition):
         added, guard = "s = Add(x, m)", "p = Softmax(s)  n = IsNaN(p)  y = Where(n, zero, p)"
         rows = Input((4, 4), np.bool_, values=np.tri(4, k=-1, dtype=np.bool_))
         yield graph("float", f"{added}  y = Softmax(s)", _causal(-np.inf))
-        yield graph("float", f"{added}  y = Softmax(s)", _causal(-3e38).T[::-1] + np.float32([[-3e37], [0], [1], [2]]))
-        yield graph("float", f"{added}  {guard}", Input((4, 4), values=np.where(rows.values, 0.5, -np.inf).astype("f")))
+        yield graph("float", f"{added}  y = Softmax(s)", np.minimum(_causal(-3e38), floats(-3e38, 0, -1, -2)[:, None]))
+        yield graph("float", f"{added}  y = Softmax(s)", _causal(-3e38) - np.float32(1e5)).declined("whole row")
+        yield graph("float", f"{added}  {guard}", Input((4, 4), values=np.where(np.tri(4, k=-1), 0.5, -np.inf)))
         yield graph("bool", f"a = Where(m, zero, low)  s = Add(x, a)  {guard}", rows)
+        yield graph("bool", f"a = Where(m, zero, low)  t = Transpose(a)  s = Add(x, t)  {guard}", rows)
         yield graph("bool", "s = Where(m, low, x)  y = Softmax(s)", rows)
         yield graph("float", f"{added}  y = Softmax(s)", np.full((4, 4), -np.inf, np.float32)).declined("NaN")
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
-        x, *given = node.inputs
-        masks = [b.op("Not", m) if hides else m for m, hides in zip(given, node["hides"], strict=True)]
-        scores, alive = masked_scores(b, b.expand(real(x), node.outputs[0].dims), masks, node["axis"])
-        weights = b.op("Softmax", scores, axis=node["axis"])
-        empty_rows = node["empty_rows"]
+        x, empty_rows = real(node.inputs[0]), node["empty_rows"]
+        masks = [given._replace(tensor=tensor) for given, tensor in zip(node["masks"], node.inputs[1:], strict=True)]
+        weights, alive = masked_softmax(b, b.expand(x, node.outputs[0].dims), masks, node["axis"])
         require(empty_rows != "NaN" or not alive.is_constant or alive.array.all(), "a row is all -inf, and gives NaN")
         return affine(weights, alive, None) if empty_rows == "zero" else weights
 
@@ -127,8 +156,8 @@ class Attention(Decomposition):
         if (cap := node["softcap"]) > 0:
             capped = b.tanh(scaled(raw, 1 / cap)) * cap
         masks = _masks(node, b, q.length(2), k.length(2), k.length(2) - new_keys)
-        scores, alive = masked_scores(b, capped, masks, 3)
-        weights = affine(b.op("Softmax", scores, axis=3), alive, None)
+        weights, alive = masked_softmax(b, capped, [Mask(given, -math.inf) for given in masks], 3)
+        weights = affine(weights, alive, None)
         y = weights @ values
         if node.inputs[0].rank == 3:
             y = b.reshape(b.move_axis(y, 1, 2), node.outputs[0].dims)

@@ -58,7 +58,7 @@ def place(b: Builder, data: Tensor, indices: Array, updates: Tensor, axis: int, 
     for sources in rounds:
         if reduction in _NEUTRAL:  # one more update, which changes nothing
             fill = np.full([1 if other == axis else n for other, n in enumerate(data.dims)], _NEUTRAL[reduction])
-            both, elsewhere = [updates, b.constant(fill, like=data)], updates.length(axis)
+            both, elsewhere = [updates, b.constant(fill, like=data)], ints(updates.length(axis))
         else:
             both, elsewhere = [updates, data], updates.length(axis) + own
         picked = pick(b, b.concat(both, axis), np.where(sources < 0, elsewhere, sources), axis)

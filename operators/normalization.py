@@ -9,16 +9,29 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from operators import powers
-from operators.base import Approximation, Builder, Case, Decomposition, Input, Node, Tensor, ints, require, weights
+from operators.base import (
+    Approximation,
+    Builder,
+    Case,
+    Decomposition,
+    Input,
+    Node,
+    Tensor,
+    floats,
+    ints,
+    require,
+    weights,
+)
 from operators.base.graph import FP16_MAX
 from operators.terms import MIXED, SPELLED_OUT, affine, finite, real, reduced_axes, scaled
 
 _MOST_SIZED_BY_MEAN = 2048  # among more values, one outlier's square could overflow unless the largest sets the scale
 _MOST_VALUES = 1 << 26
+_LEAST_DIVISOR = 2.0**-12  # with a lower first knot, Newton's steps would overflow FP16 at 0
 _NEGLIGIBLE = 2.0**-27  # far below FP16's smallest value
 _SLACK = 4  # the rough factor's square is within this of its aim, with room to spare
 
-_AT_ANY_SCALE = Approximation("any x", 3e-6, 3e-3, MIXED)
+_AT_ANY_SCALE = Approximation("any x", 1.5e-5, 2e-3, MIXED)
 
 
 def _count(x: Tensor, axes: Sequence[int]) -> int:
@@ -34,9 +47,9 @@ def _rough_factor(b: Builder, size: Tensor, floor: float, aim: float) -> Tensor:
 
 
 def _inverse_rms(
-    b: Builder, x: Tensor, axes: Sequence[int], epsilon: float, gain: float = 1, guard: str | None = None
+    b: Builder, x: Tensor, axes: Sequence[int], epsilon: float, guard: str | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """x * rough, and two factors, rough and fine, whose product is gain / sqrt(mean(x * x) + epsilon).
+    """x * rough, and two factors, rough and fine, whose product is 1 / sqrt(mean(x * x) + epsilon).
 
     With a `guard`, Add or Max, epsilon joins after the root.
     """
@@ -56,17 +69,17 @@ def _inverse_rms(
     z = x * rough
     spread = b.mean(z * z, axes)
     if least < _NEGLIGIBLE:
-        return z, rough, powers.rsqrt(b, spread, low, high, gain)
+        return z, rough, powers.rsqrt(b, spread, low, high)
     margin = scaled(rough, least)
     if guard is None:
-        return z, rough, powers.rsqrt(b, spread + margin * margin, low, high, gain)
+        return z, rough, powers.rsqrt(b, spread + margin * margin, low, high)
     divisor = b.op(guard, spread * powers.rsqrt(b, spread, powers.SMALLEST_RADICAND, high), margin)
-    return z, rough, scaled(powers.reciprocal(b, divisor, math.sqrt(low), 2 * math.sqrt(high)), gain)
+    return z, rough, powers.reciprocal(b, divisor, max(math.sqrt(low), _LEAST_DIVISOR), 2 * math.sqrt(high))
 
 
-def unit_rms(b: Builder, x: Tensor, axes: Sequence[int], epsilon: float, gain: float = 1) -> Tensor:
-    """gain * x / sqrt(mean(x * x) + epsilon)"""
-    z, _, fine = _inverse_rms(b, x, axes, epsilon, gain)
+def unit_rms(b: Builder, x: Tensor, axes: Sequence[int], epsilon: float, guard: str | None = None) -> Tensor:
+    """x / sqrt(mean(x * x) + epsilon)"""
+    z, _, fine = _inverse_rms(b, x, axes, epsilon, guard)
     return z * fine
 
 
@@ -74,12 +87,17 @@ def standardise(b: Builder, x: Tensor, axes: Sequence[int], epsilon: float) -> T
     return unit_rms(b, x - b.mean(real(x), axes), axes, epsilon)
 
 
+def unit_length(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """x / sqrt(sum(x * x)), and 0 where all of x is."""
+    return scaled(unit_rms(b, x, axes, 0), _count(x, axes) ** -0.5)
+
+
 def unit_sum(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     """x / sum(abs(x)), and 0 where all of x is."""
     count, floor = _count(finite(real(x)), axes), 2.0**-15
     z = x * _rough_factor(b, b.max(b.op("Abs", x), axes), floor, 1)
     z = z * _rough_factor(b, b.mean(b.op("Abs", z), axes), floor, 1)  # the first factor stops short for tiny values
-    return scaled(z * powers.reciprocal(b, b.mean(b.op("Abs", z), axes), 2.0**-15, _SLACK), 1 / count)
+    return scaled(z * powers.reciprocal(b, b.mean(b.op("Abs", z), axes), _LEAST_DIVISOR, _SLACK), 1 / count)
 
 
 def _per_channel(b: Builder, parameter: Tensor, rank: int) -> Tensor:
@@ -111,8 +129,8 @@ class LayerNormalization(Decomposition):
         x, epsilon = real(node.inputs[0]), node["epsilon"]
         axes = node.get("axes") or range(node.axis(), x.rank)
         mean = b.mean(x, axes)
-        z, rough, fine = _inverse_rms(b, x - mean, axes, epsilon, node.get("gain", 1), node.get("guard"))
-        results = [affine(z * fine, node.optional(1), node.optional(2))]
+        z, rough, fine = _inverse_rms(b, x - mean, axes, epsilon, node.get("guard"))
+        results = [affine(scaled(z * fine, node.get("gain", 1)), node.optional(1), node.optional(2))]
         if len(node.writes) > 1:
             results += [b.cast(statistic, node["stash_type"]) for statistic in (mean, rough * fine)]
         return results
@@ -133,8 +151,8 @@ class RMSNormalization(Decomposition):
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x = node.inputs[0]
         axes = node.get("axes") or range(node.axis(), x.rank)
-        z, _, fine = _inverse_rms(b, x, axes, node["epsilon"], node.get("gain", 1), node.get("guard"))
-        return affine(b.cast(z * fine, node.outputs[0].dtype), node.optional(1), None)
+        unit = scaled(unit_rms(b, x, axes, node["epsilon"], node.get("guard")), node.get("gain", 1))
+        return affine(b.cast(unit, node.outputs[0].dtype), node.optional(1), None)
 
 
 class GroupNormalization(Decomposition):
@@ -176,24 +194,24 @@ class MeanVarianceNormalization(Decomposition):
 class LpNormalization(Decomposition):
     """RMSNormalization(x) / sqrt(n), or for p = 1, z * Reciprocal(sum(abs(z)))"""
 
-    approximation = Approximation("any x", 1.3e-5, 3e-3, MIXED)
+    approximation = Approximation("any x", 1.3e-5, 2e-3, MIXED)
 
     def generate(self) -> Iterator[Case]:
         for p in (1, 2):
             yield Case([(2, 16)], p=p)
             yield Case([Input((1, 8, 3, 3), range=(-3000, 3000))], p=p, axis=1)
-            yield Case([Input((2, 2), values=np.float32([[0, 0], [3, -4]]))], p=p)
+            yield Case([Input((2, 2), values=floats(0, 0, 3, -4))], p=p)
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, axis = node.inputs[0], node.axis()
         require(node["p"] in (1, 2), f"p is {node['p']}, not 1 or 2")
-        return unit_sum(b, x, [axis]) if node["p"] == 1 else unit_rms(b, x, [axis], 0, _count(x, [axis]) ** -0.5)
+        return (unit_sum if node["p"] == 1 else unit_length)(b, x, [axis])
 
 
 class ReduceL2(Decomposition):
     """sum(x * LpNormalization(x)), in which no term exceeds the result"""
 
-    approximation = Approximation("any x", 3e-6, 3e-3, "relative")
+    approximation = Approximation("any x", 2e-6, 2e-3, "relative")
 
     def generate(self) -> Iterator[Case]:
         yield Case([(1, 8, 3, 3)], axes=[1])
@@ -203,4 +221,4 @@ class ReduceL2(Decomposition):
         x, axes = real(node.inputs[0]), reduced_axes(node)
         if not axes:
             return b.op("Abs", x)
-        return b.sum(x * unit_rms(b, x, axes, 0, _count(x, axes) ** -0.5), axes, node["keepdims"])
+        return b.sum(x * unit_length(b, x, axes), axes, node["keepdims"])

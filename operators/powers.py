@@ -12,7 +12,7 @@ from operators.base import Array, Builder, Limits, Tensor, require
 from operators.base.graph import FP16_MAX
 from operators.terms import scaled
 
-SMALLEST_RADICAND = 2.0**-30  # the reciprocal of its root is the last power of two that FP16 holds
+SMALLEST_RADICAND = 2.0**-28  # with a lower first knot, Newton's steps would overflow FP16 at 0
 
 _MOST_BANK_VALUES = Limits.tensor_bytes // 8  # two such tensors in FP16, in half of a loadable's memory
 _TANH_IS_ONE = 8.0
@@ -38,12 +38,12 @@ def reciprocal(b: Builder, v: Tensor, low: float, high: float) -> Tensor:
     return y
 
 
-def rsqrt(b: Builder, v: Tensor, low: float, high: float, gain: float = 1) -> Tensor:
-    """gain / sqrt(v) for v in [low, high]: chords off by 2 %, then two Newton steps. Below `low` it falls short."""
+def rsqrt(b: Builder, v: Tensor, low: float, high: float) -> Tensor:
+    """1 / sqrt(v) for v in [low, high]: chords off by 2 %, then two Newton steps. Below `low` it falls short."""
     knots = _powers_of_two(low, high)
     y = hinges(b, v, high, knots, 0.978 / np.sqrt(knots))
-    for factor in (1, gain):
-        y = y * (v * y * y * (-0.5 * factor) + 1.5 * factor)
+    for _ in range(2):
+        y = y * (v * y * y * -0.5 + 1.5)
     return y
 
 

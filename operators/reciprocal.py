@@ -65,7 +65,7 @@ class Reciprocal(Decomposition):
 class Sqrt(Decomposition):
     """x * y, with y = chords of 1 / sqrt(x) between powers of two, then twice y = y * (3 - x * y * y) / 2"""
 
-    approximation = Approximation("x >= 0, proved or seen", 2e-6, 2e-3, "relative")
+    approximation = Approximation("x = 0 or x >= 2^-28; sign proved or seen", 2e-6, 2e-3, "relative")
 
     def generate(self) -> Iterator[Case]:
         yield _positive("Sqrt(p)", floor=0.0)
@@ -80,6 +80,7 @@ class HalfOrNegativePower(Decomposition):
     """a whole power of Sqrt(x), of Reciprocal(x), or of both"""
 
     ops = ("Pow",)
+    approximation = Approximation("as for Sqrt and Reciprocal", 3e-5, 3e-3, "relative")
 
     def matches(self, node: Node) -> bool:
         exponent = single_exponent(node)
@@ -94,7 +95,9 @@ class HalfOrNegativePower(Decomposition):
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, exponent = real(node.inputs[0]), float(node.inputs[1].array.flat[0])
         require((2 * exponent).is_integer(), f"exponent {exponent:g} is not a multiple of 1/2")
-        if not exponent.is_integer():
+        if exponent < 0 and not exponent.is_integer() and bounds.of(x).low >= powers.SMALLEST_RADICAND:
+            x, exponent = inverse_root(b, x), -2 * exponent
+        elif not exponent.is_integer():
             x, exponent = b.op("Sqrt", x), 2 * exponent
         x = b.op("Reciprocal", x) if exponent < 0 else x
         return b.expand(whole_power(x, int(abs(exponent))), node.outputs[0].dims)
@@ -103,7 +106,7 @@ class HalfOrNegativePower(Decomposition):
 class Log(Decomposition):
     """c + the sum of tanh(x * r^k) * log(r) over k"""
 
-    approximation = Approximation(f"x >= 2^-15, {_SHOWN}", 1e-4, 2e-2)
+    approximation = Approximation(f"x >= 2^-15, {_SHOWN}", 2e-5, 1.5e-2)
 
     def generate(self) -> Iterator[Case]:
         yield _positive("Log(p)")
@@ -120,7 +123,7 @@ class LogSoftmax(Decomposition):
     """x - max(x) + log(max(softmax(x))), where the largest of n shares lies between 1 / n and 1"""
 
     ops = ("LogSoftmax", "ReduceLogSumExp")
-    approximation = Approximation("any x", 3e-5, 6e-3, MIXED)
+    approximation = Approximation("any x", 5e-5, 6e-3, MIXED)
 
     def generate(self) -> Iterator[Case]:
         yield Case([(5, 1, 37)], axis=2)

@@ -54,7 +54,7 @@ class Gelu(Decomposition):
 class Erf(Decomposition):
     """tanh(x * p(min(abs(x), 4)))"""
 
-    approximation = Approximation("any x", 1.5e-5, 1e-3)
+    approximation = Approximation("any x", 5e-6, 1e-3)
 
     def generate(self) -> Iterator[Case]:
         yield from _cases()
@@ -67,7 +67,7 @@ class Erf(Decomposition):
 class Mish(Decomposition):
     """x * s * p(s), with s = sigmoid(x - 3 / 8)"""
 
-    approximation = Approximation("any x", 1.5e-5, 3e-3, MIXED)
+    approximation = Approximation("any x", 1.5e-5, 2e-3, MIXED)
 
     def generate(self) -> Iterator[Case]:
         yield from _cases()

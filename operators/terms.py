@@ -34,7 +34,7 @@ def scaled(x: Tensor, factor: Array | float) -> Tensor:
     if np.max(size, initial=0) > FP16_MAX or 0 < np.max(size, initial=0) < FP16_NORMAL:
         half = 2.0 ** np.round(np.log2(np.max(size)) / 2)
         require(FP16_NORMAL <= half <= FP16_MAX / 2, f"a factor of {np.max(size):.3g} is beyond FP16's range")
-        return x * half * (factor / half)
+        x, factor = x * half, factor / half
     return x if np.ndim(factor) == 0 and factor == 1 else x * factor
 
 

@@ -101,7 +101,7 @@ def wanted_ranges(graph: Graph) -> list[Tensor]:
         propagate(node)
         if node.is_op("Div", "Reciprocal", "Log", "Sqrt", "Pow"):
             operand = node.inputs[node.op == "Div"]
-            whole_power = node.op == "Pow" and of(node.inputs[1]).low >= 1
+            whole_power = node.op == "Pow" and (exponent := of(node.inputs[1]).low) >= 0 and exponent % 1 == 0
             if operand.dtype in FLOATS and not (operand.is_constant or whole_power or is_clear_of_zero(operand)):
                 wanted.append(operand)
     return list(dict.fromkeys(wanted))

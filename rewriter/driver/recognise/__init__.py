@@ -8,7 +8,7 @@ from rewriter.driver.recognise.index import Index
 
 __all__ = ["recognise"]
 
-_FINDERS = (curves.find, norms.find, softmax.find_masked, softmax.find_quotient)
+_FINDERS = (curves.find, curves.find_shortcut, norms.find, softmax.find_masked, softmax.find_quotient)
 
 
 def recognise(graph: Graph, policy: Policy) -> Graph:

@@ -16,7 +16,8 @@ from operators.base import Array, Node, Tensor
 from rewriter.driver.recognise.index import Index, scalar
 
 _MOST_NODES = 14
-_TOLERANCE = {TensorProto.FLOAT: 1e-5, TensorProto.FLOAT16: 1e-3}  # for the rounding of the model's constants
+_SOFTPLUS_IS_LINEAR = 16
+_TOLERANCE: dict[int, float] = {TensorProto.FLOAT: 1e-5, TensorProto.FLOAT16: 1e-3}  # the model's constants are rounded
 _PROBES = np.outer((-1, 1), np.concatenate([np.arange(1, 25) / 4, (1e-3, 0.1, 8, 12, 20, 50, 300)])).ravel()
 
 _erf = np.vectorize(math.erf, otypes=[float])
@@ -62,6 +63,20 @@ def find(end: Node, index: Index) -> Node | None:
             op, attrs, _ = _known()[np.argmin(errors)]
             return index.form(op, [x], end, spelled=False, **attrs)
     return None
+
+
+def find_shortcut(end: Node, index: Index) -> Node | None:
+    """PyTorch's Where(x > 20, x, Softplus(x)). So far out, the two sides are the same float."""
+    if not end.is_op("Where") or not (test := index.maker(end.inputs[0], "Greater")):
+        return None
+    x, line, curve = test.inputs[0], index.product(end.inputs[1]), index.product(end.inputs[2])
+    softplus = index.maker(next(iter(curve.powers), x), "Softplus")
+    if not softplus or softplus.inputs[0] is not x or list(curve.powers.values()) != [1]:
+        return None
+    argument, is_far = index.product(x), (scalar(test.inputs[1]) or 0) >= _SOFTPLUS_IS_LINEAR
+    same = argument.powers == line.powers and math.isclose(curve.gain * argument.gain, line.gain, rel_tol=1e-6)
+    fits = end.inputs[2].shape == end.outputs[0].shape
+    return index.form("Identity", end.inputs[2:], end, spelled=False) if is_far and same and fits else None
 
 
 def _functions_of_one_tensor(end: Node, index: Index) -> Iterator[tuple[Tensor, list[Node]]]:

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import Any
 
-import numpy as np
 import onnx
 
-from operators.base import ABSENT, Graph, Node, Tensor, bounds, require
+from operators.base import Graph, Node, Tensor, bounds, require
 from operators.base.graph import FLOATS
 from operators.terms import SPELLED_OUT
 
-_DEEPEST_PRODUCT = 6
+_DEEPEST = 6
+_POWERS: dict[str, list[float]] = {"Mul": [1, 1], "Div": [1, -1], "Sqrt": [0.5], "Reciprocal": [-1], "Neg": [1]}
 
 
 def scalar(tensor: Tensor) -> float | None:
@@ -38,7 +38,7 @@ class Index:
 
     def source(self, tensor: Tensor, *through: str) -> Tensor:
         """The tensor behind the nodes that change nothing, and behind those of the types `through`."""
-        for _ in range(_DEEPEST_PRODUCT):
+        for _ in range(_DEEPEST):
             node = self.producers.get(tensor)
             if node is None or not node.is_op("Identity", "Cast", "CastLike", *through):
                 break
@@ -61,17 +61,16 @@ class Index:
             value, node = scalar(part), self.producers.get(part)
             if value is not None and (value > 0 or (value < 0 and power == 1)):
                 result.gain *= value**power
-            elif part not in whole and depth < _DEEPEST_PRODUCT and node and (factors := _factors(node, power)):
+            elif part not in whole and depth < _DEEPEST and node and (factors := _factors(node, power)):
                 result.gain *= -1 if node.op == "Neg" else 1
                 pending += [(factor, power * own, depth + 1) for factor, own in factors]
             else:
                 result.powers[part] = result.powers.get(part, 0) + power
         return result
 
-    def form(self, op: str, inputs: Sequence[Tensor | None], end: Node, spelled: bool = True, **attrs: Any) -> Node:
+    def form(self, op: str, inputs: Sequence[Tensor], end: Node, spelled: bool = True, **attrs: Any) -> Node:
         """One node for all that leads from `inputs` to `end`. A node that others use too stays outside it."""
         require(end.outputs[0].dtype in FLOATS, "it does not compute in floats")
-        operands = [tensor or ABSENT for tensor in inputs]
         members: dict[Node, None] = {}
         pending, seen = [(-self.position[end], end)], {end}
         while pending:  # latest first, so that a node's users are settled before it
@@ -81,21 +80,21 @@ class Index:
                 continue
             members[node] = None
             for tensor in node.reads:
-                if tensor not in operands and (maker := self.producers.get(tensor)) and maker not in seen:
+                if tensor not in inputs and (maker := self.producers.get(tensor)) and maker not in seen:
                     seen.add(maker)
                     heappush(pending, (-self.position[maker], maker))
         domain, opset = (SPELLED_OUT, 1) if spelled else ("", onnx.defs.onnx_opset_version())
-        return Node(op, operands, end.outputs, attrs, end.label, domain, opset, members=tuple(members)[::-1])
+        return Node(op, list(inputs), end.outputs, attrs, end.label, domain, opset, members=tuple(members)[::-1])
 
 
 def _factors(node: Node, power: float) -> list[tuple[Tensor, float]]:
     """The operands of a node that is a product, with their powers. Under a root, each must be 0 or more."""
     if node.is_op("Pow") and (exponent := scalar(node.inputs[1])) is not None:
         powers = [exponent]
-    elif node.is_op("Mul", "Div", "Sqrt", "Reciprocal") or (node.is_op("Neg") and power == 1):
-        powers = {"Mul": [1, 1], "Div": [1, -1], "Sqrt": [0.5], "Reciprocal": [-1]}.get(node.op, [1])
+    elif node.is_op(*_POWERS) and (node.op != "Neg" or power == 1):
+        powers = _POWERS[node.op]
     else:
         return []
     factors = list(zip(node.inputs, powers, strict=False))
     signed = any(bounds.proven(factor)[0] < 0 for factor, _ in factors)
-    return [] if signed and np.mod(power, 1) else factors
+    return [] if signed and power % 1 else factors

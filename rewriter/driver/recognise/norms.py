@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from operators.base import Node, Tensor, require
+from operators.base import ABSENT, Node, Tensor, require
 from operators.terms import reduced_axes
 from rewriter.driver.recognise.index import Index, Product, scalar
 
-_LARGEST_GAIN = 256  # it is folded into constants that FP16 must hold
+_MEANS = ("ReduceMean", "GlobalAveragePool")
+_RESHAPES = ("Reshape", "Unsqueeze")
 
 
 @dataclass
@@ -65,10 +66,9 @@ def _find_distributed(end: Node, index: Index) -> Node | None:
 def _norm(end: Node, index: Index, spread: _Spread, centred: Tensor | None, rest: Product, *bias: Tensor) -> Node:
     scales, gain = list(rest.powers), rest.gain / spread.factor
     require(list(rest.powers.values()) in ([], [1]) and all(s.is_constant for s in scales), "it has other factors")
-    require(1 / _LARGEST_GAIN <= abs(gain) <= _LARGEST_GAIN, "its gain is extreme")
     require(spread.x.shape == end.outputs[0].shape, "it broadcasts its input")
     op, x = ("LayerNormalization", centred) if centred else ("RMSNormalization", spread.x)
-    operands = [x, *(scales or [None]), *bias] if scales or bias else [x]
+    operands = [x, *(scales or [ABSENT] * len(bias)), *bias]
     return index.form(op, operands, end, axes=spread.axes, epsilon=spread.epsilon, guard=spread.guard, gain=gain)
 
 
@@ -84,13 +84,14 @@ def _spread(tensor: Tensor, power: float, index: Index) -> _Spread | None:
         if len(operands) != 2 or (value := scalar(operands[1])) is None or value < 0:
             return None
         tensor, least, guard = operands[0], value, "Add" if node.op == "Add" else "Max"
-    inner = index.product(tensor)
-    if len(inner.powers) != 1 or inner.gain <= 0:
+    outer_gain, seen, outer_power = _single_factor(tensor, index)
+    # PyTorch puts the reduced axes back between two scalings.
+    inner_gain, total, inner_power = _single_factor(index.source(seen, *_RESHAPES), index)
+    if (found := _mean_square(total, power * outer_power * inner_power, index)) is None:
         return None
-    ((total, own),) = inner.powers.items()
-    if (found := _mean_square(total, own * power, index)) is None:
+    if total.size != seen.size or not _lines_up(seen, found.x, found.axes) or min(outer_gain, inner_gain) <= 0:
         return None
-    found.factor *= inner.gain**power
+    found.factor *= (outer_gain * inner_gain**outer_power) ** power
     if power == 0.5 and guard == "Add":
         found.epsilon = least / found.factor**2
     else:
@@ -98,9 +99,15 @@ def _spread(tensor: Tensor, power: float, index: Index) -> _Spread | None:
     return found
 
 
+def _single_factor(tensor: Tensor, index: Index) -> tuple[float, Tensor, float]:
+    """The tensor as gain * factor ** power."""
+    product = index.product(tensor)
+    return (product.gain, *product.powers.popitem()) if len(product.powers) == 1 else (1, tensor, 1)
+
+
 def _mean_square(total: Tensor, power: float, index: Index) -> _Spread | None:
     """What `total ** power` is, if it is a multiple of a root mean square."""
-    if (node := _reduction(total, index, "ReduceL2", "ReduceSumSquare", "ReduceSum", "ReduceMean")) is None:
+    if (node := index.maker(total, "ReduceL2", "ReduceSumSquare", "ReduceSum", *_MEANS)) is None:
         return None
     x, axes = index.source(node.inputs[0]), _axes(node)
     if power != (1 if node.op == "ReduceL2" else 0.5):
@@ -114,8 +121,7 @@ def _mean_square(total: Tensor, power: float, index: Index) -> _Spread | None:
             return None
     if magnitude := index.maker(x, "Abs"):
         x = index.source(magnitude.inputs[0])
-    is_mean = node.is_op("ReduceMean", "GlobalAveragePool")
-    return _Spread(x, axes, 1 if is_mean else math.sqrt(math.prod(map(x.length, axes))))
+    return _Spread(x, axes, 1 if node.op in _MEANS else math.sqrt(math.prod(map(x.length, axes))))
 
 
 def _centred(tensor: Tensor, axes: list[int], index: Index) -> Tensor | None:
@@ -125,18 +131,15 @@ def _centred(tensor: Tensor, axes: list[int], index: Index) -> Tensor | None:
 
 
 def _mean_of(tensor: Tensor, axes: list[int], index: Index) -> Tensor | None:
-    node = _reduction(tensor, index, "ReduceMean")
-    return index.source(node.inputs[0]) if node and _axes(node) == axes else None
+    node = index.maker(index.source(tensor, *_RESHAPES), *_MEANS)
+    is_mean = node and _axes(node) == axes and _lines_up(tensor, node.inputs[0], axes)
+    return index.source(node.inputs[0]) if node and is_mean else None
 
 
-def _reduction(tensor: Tensor, index: Index, *ops: str) -> Node | None:
-    """The reduction that gives a tensor, if that broadcasts back along the reduced axes."""
-    ops += ("GlobalAveragePool",) if "ReduceMean" in ops else ()
-    if (node := index.maker(index.source(tensor, "Reshape", "Unsqueeze"), *ops)) is None:
-        return None
-    x, axes = node.inputs[0], _axes(node)
+def _lines_up(reduced: Tensor, x: Tensor, axes: list[int]) -> bool:
+    """Whether a reduction of x broadcasts back along the axes that it reduced."""
     kept = tuple(1 if axis in axes else length for axis, length in enumerate(x.dims))
-    return node if axes and (1,) * (x.rank - tensor.rank) + tensor.dims == kept else None
+    return bool(axes) and (1,) * (x.rank - reduced.rank) + reduced.dims == kept
 
 
 def _axes(node: Node) -> list[int]:

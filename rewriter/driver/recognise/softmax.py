@@ -1,21 +1,15 @@
 """A Softmax behind attention masks, and one spelled out through Exp."""
 
 import math
-from typing import NamedTuple
 
-from operators.attention import MASKED
+from operators.attention import MASKED, Mask
 from operators.base import Node, Tensor, bounds, require
 from operators.terms import is_filled_with, reduced_axes
-from rewriter.driver.recognise.index import Index
+from rewriter.driver.recognise.index import Index, scalar
 
 _MOST_MASKS = 4
+_DEEPEST = 8
 _VIEWS = ("Reshape", "Unsqueeze", "Squeeze", "Expand", "Transpose", "Slice")
-
-
-class _Mask(NamedTuple):
-    tensor: Tensor  # booleans, or values to add
-    lowest: float
-    hides: bool = False  # where it is true
 
 
 def find_masked(end: Node, index: Index) -> Node | None:
@@ -23,15 +17,15 @@ def find_masked(end: Node, index: Index) -> Node | None:
     softmax = _guarded_softmax(end, index) or end
     if not softmax.is_op("Softmax"):
         return None
-    guarded, scores, masks = softmax is not end, softmax.inputs[0], list[_Mask]()
+    guarded, scores, masks = softmax is not end, softmax.inputs[0], list[Mask]()
     while len(masks) < _MOST_MASKS and (peeled := _peel(scores, index, guarded)):
         scores, masks = peeled[0], masks + peeled[1]
     if not (masks or guarded) or not bounds.of(scores).finite:
         return None
     infinite = [mask.lowest == -math.inf for mask in masks]
     empty_rows = "zero" if guarded and any(infinite) else "NaN" if all(infinite) else "even"
-    inputs, hides = [scores, *(mask.tensor for mask in masks)], [mask.hides for mask in masks]
-    return index.form("Softmax", inputs, end, axis=softmax.axis(), hides=hides, empty_rows=empty_rows)
+    inputs = [scores, *(mask.tensor for mask in masks)]
+    return index.form("Softmax", inputs, end, axis=softmax.axis(), masks=masks, empty_rows=empty_rows)
 
 
 def find_quotient(end: Node, index: Index) -> Node | None:
@@ -54,7 +48,7 @@ def _guarded_softmax(end: Node, index: Index) -> Node | None:
     return softmax if is_guard and end.inputs[2].shape == end.outputs[0].shape else None
 
 
-def _peel(scores: Tensor, index: Index, guarded: bool) -> tuple[Tensor, list[_Mask]] | None:
+def _peel(scores: Tensor, index: Index, guarded: bool) -> tuple[Tensor, list[Mask]] | None:
     """The scores before the last masking step, and that step's masks."""
     if filled := _filled(scores, index):
         return filled[0], [filled[1]]
@@ -66,24 +60,33 @@ def _peel(scores: Tensor, index: Index, guarded: bool) -> tuple[Tensor, list[_Ma
         # An input that is added to attention scores may well hold -inf.
         is_input = not added.is_constant and index.source(added, *_VIEWS) not in index.producers
         is_attention = guarded or index.maker(index.source(before, "Mul", "Div", *_VIEWS), "MatMul")
-        is_infinite = not bounds.of(added).finite and (added.size < before.size or added is node.inputs[1])
-        if is_infinite or (is_input and is_attention) or (bounds.of(before).finite and not bounds.of(added).finite):
+        # Where both may be infinite, `before` is masked already, and exporters write the next mask second.
+        is_infinite = not bounds.of(added).finite and (bounds.of(before).finite or added is node.inputs[1])
+        if is_infinite or (is_input and is_attention):
             return before, _additive(added, index)
     return None
 
 
-def _filled(tensor: Tensor, index: Index) -> tuple[Tensor, _Mask] | None:
+def _filled(tensor: Tensor, index: Index) -> tuple[Tensor, Mask] | None:
     """For a Where that gives a huge negative constant on one side: the other side, and the mask."""
     if node := index.maker(tensor, "Where"):
         condition, *sides = node.inputs
         for hides, (fill, other) in ((True, sides), (False, sides[::-1])):
             if fill.is_constant and bounds.of(fill).high <= MASKED:
-                return other, _Mask(condition, bounds.of(fill).high, hides)
+                return other, Mask(condition, bounds.of(fill).high, hides)
     return None
 
 
-def _additive(mask: Tensor, index: Index) -> list[_Mask]:
-    """An additive mask as the booleans that it was made of, where the graph shows them."""
+def _additive(mask: Tensor, index: Index, views: tuple[Node, ...] = (), depth: int = 0) -> list[Mask]:
+    """An additive mask as the parts that it was made of, so that no -inf has to be computed."""
     if (filled := _filled(mask, index)) and is_filled_with(filled[0], 0):
-        return [filled[1]]
-    return [_Mask(mask, bounds.proven(mask)[0])]
+        return [filled[1]._replace(views=views)]
+    node = index.maker(mask, "Add", "Mul", *_VIEWS)
+    if node and depth < _DEEPEST and not bounds.of(mask).finite:
+        if node.op == "Add":
+            return [part for operand in node.inputs for part in _additive(operand, index, views, depth + 2)]
+        if node.op == "Mul" and scalar(node.inputs[1]) == 1:
+            return _additive(node.inputs[0], index, views, depth + 1)
+        if node.op != "Mul" and all(operand.is_constant for operand in node.reads[1:]):
+            return _additive(node.inputs[0], index, (node, *views), depth + 1)
+    return [Mask(mask, bounds.proven(mask)[0], views=views)]
