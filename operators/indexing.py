@@ -46,6 +46,7 @@ def _pick_by_masks(b: Builder, x: Tensor, indices: Array, axis: int) -> Tensor:
 
 def place(b: Builder, data: Tensor, indices: Array, updates: Tensor, axis: int, reduction: str) -> Tensor:
     """ScatterElements: a pick from the data and the updates side by side, once for each repeat of an index."""
+    require(reduction in ("none", "max", "min", *_NEUTRAL), f"its reduction is {reduction}")
     length = data.length(axis)
     indices = _from_front(indices, length)
     missing = [0 if other == axis else data.length(other) - updates.length(other) for other in range(data.rank)]

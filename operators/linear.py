@@ -21,8 +21,8 @@ class Gemm(Decomposition):
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         left, right = (
-            b.transpose(real(x), (1, 0)) if node[flag] else real(x)
-            for x, flag in zip(node.inputs, ("transA", "transB"), strict=False)
+            b.move_axis(x, -1, -2) if node[flag] and x.rank > 1 else x
+            for x, flag in zip(map(real, node.inputs), ("transA", "transB"), strict=False)
         )
         product, bias = scaled(left @ right, node["alpha"]), node.optional(2)
         return product if bias is None or node["beta"] == 0 else product + scaled(bias, node["beta"])

@@ -6,11 +6,20 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.base import Builder, Case, Decomposition, Input, Node, Shape, Tensor, floats
-from operators.terms import finite, is_filled_with, real
+from operators.terms import SPELLED_OUT, finite, is_filled_with, real
 
 
 def mask(*shape: int) -> Input:
     return Input(shape, np.bool_)
+
+
+def as_bool(b: Builder, x: Tensor) -> Tensor:
+    """The Cast of a float that is known to be 0 or 1. Unlike any other Cast to bool, it computes nothing."""
+    if x.is_constant:
+        return b.cast(x, TensorProto.BOOL)
+    result = b.op("Cast", x, to=TensorProto.BOOL, domain=SPELLED_OUT)
+    result.dtype, result.shape = TensorProto.BOOL, x.shape
+    return result
 
 
 def select(b: Builder, keep: Tensor, kept: Tensor, other: Tensor, shape: Shape) -> Tensor:
@@ -44,7 +53,7 @@ class Logic(Decomposition):
             x = b.op("Max", x, others[0])
         elif others:
             x = b.op("Abs", x - others[0])
-        return b.cast(1 - x if node.is_op("Not", "Equal") else x, TensorProto.BOOL)
+        return as_bool(b, 1 - x if node.is_op("Not", "Equal") else x)
 
 
 class Where(Decomposition):
@@ -62,4 +71,5 @@ class Where(Decomposition):
         condition, kept, other = node.inputs
         dtype = TensorProto.FLOAT if kept.dtype == TensorProto.BOOL else real(kept).dtype
         keep, chosen, other = (b.cast(operand, dtype) for operand in (condition, kept, other))
-        return b.cast(select(b, keep, chosen, other, node.outputs[0].dims), kept.dtype)
+        result = select(b, keep, chosen, other, node.outputs[0].dims)
+        return as_bool(b, result) if kept.dtype == TensorProto.BOOL else result

@@ -83,10 +83,6 @@ def unit_rms(b: Builder, x: Tensor, axes: Sequence[int], epsilon: float, guard: 
     return z * fine
 
 
-def standardise(b: Builder, x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
-    return unit_rms(b, x - b.mean(real(x), axes), axes, epsilon)
-
-
 def unit_length(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     """x / sqrt(sum(x * x)), and 0 where all of x is."""
     return scaled(unit_rms(b, x, axes, 0), _count(x, axes) ** -0.5)
@@ -172,14 +168,15 @@ class GroupNormalization(Decomposition):
         batch, channels, *rest = x.dims
         groups = node.get("num_groups", channels)
         grouped = x if groups == channels else b.reshape(x, (batch, groups, channels // groups, *rest))
-        unit = b.reshape(standardise(b, grouped, range(2, grouped.rank), node["epsilon"]), x.dims)
+        axes = range(2, real(grouped).rank)
+        unit = b.reshape(unit_rms(b, grouped - b.mean(grouped, axes), axes, node["epsilon"]), x.dims)
         if scale.size != channels:  # opset 18 has one scale and bias for each group
             scale, bias = (b.take(p, np.arange(channels) // (channels // groups), 0) for p in (scale, bias))
         return affine(unit, _per_channel(b, scale, x.rank), _per_channel(b, bias, x.rank))
 
 
 class MeanVarianceNormalization(Decomposition):
-    """LayerNormalization over the given axes, without epsilon"""
+    """LayerNormalization over the given axes, with epsilon added after the root"""
 
     approximation = _AT_ANY_SCALE
 
@@ -188,7 +185,8 @@ class MeanVarianceNormalization(Decomposition):
         yield Case([(1, 3, 4, 5)], axes=[2, 3])
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
-        return standardise(b, node.inputs[0], reduced_axes(node), 0)
+        x, axes = real(node.inputs[0]), reduced_axes(node)
+        return unit_rms(b, x - b.mean(x, axes), axes, node.get("epsilon", 1e-9), guard="Add")
 
 
 class LpNormalization(Decomposition):

@@ -145,4 +145,6 @@ class LogSoftmax(Decomposition):
     def _log_of_largest_share(self, b: Builder, x: Tensor, axis: int) -> Tensor:
         length = x.length(axis)
         require(0 < length <= LONGEST_LOG_SOFTMAX, f"its axis of {length} is not within 1 to {LONGEST_LOG_SOFTMAX}")
+        if length == 1:
+            return x * 0
         return powers.log(b, b.max(b.op("Softmax", x, axis=axis), [axis]), 1 / length, 1)
