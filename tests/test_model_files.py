@@ -83,6 +83,7 @@ def test_checkpoints_folders_and_missing_or_huge_files(tmp_path):
         ("z = Neg(x)", 17, "'y' is undefined"),
         ("y = Neg(x)  y = Abs(x)", 17, "defined twice"),
         ("y = If(x) <then_branch = a () => (float r) { r = Neg(ghost) }>", 17, "'ghost' is undefined"),
+        ('y = Softmax<axis="last">(x)', 17, "not of type INT"),
         ("y = Constant()", 17, "one value"),
         ("y = Add(x, x)", 6, "older than 7"),
         ("y = Neg(x)", 1000, "pip install -U onnx"),

@@ -13,7 +13,6 @@ from rewriter.model import opsets
 from rewriter.model.export import to_proto
 
 RANDOM = ("Bernoulli", "RandomUniformLike")
-POOL = "MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)"
 
 
 def one_node(node, opset, shape="2,4,5,6", **constants):
@@ -63,9 +62,11 @@ def test_an_uneven_split_gets_its_sizes(length):
     assert [len(part) for part in run(round_trip(source, 17), x=normal(10))] == [4, 4, 2]
 
 
-def test_a_pool_that_drops_its_last_window_does_so_at_old_opsets_too():
-    source = one_node(POOL, 22, "1,1,5,5")
-    assert_same_numbers(source, round_trip(source, 17), x=normal(1, 1, 5, 5))
+@pytest.mark.parametrize(("opset", "shape"), [(22, (1, 1, 5, 5)), (22, (1, 1, 5, 6)), (11, (1, 1, 5, 6))])
+def test_a_pool_that_drops_its_last_window_does_so_at_every_opset(opset, shape):
+    pool = "MaxPool<kernel_shape=[2,3], strides=[2,2], pads=[1,0,1,0], ceil_mode=1>(x)"
+    source = one_node(pool, opset, ",".join(map(str, shape)))
+    assert_same_numbers(source, round_trip(source, 17), x=normal(*shape))
 
 
 def test_an_unread_dropout_mask_does_not_hold_a_model_back():

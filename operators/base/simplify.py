@@ -11,12 +11,11 @@ from onnx import TensorProto
 from operators.base.bodies import instantiate, splice
 from operators.base.evaluate import GROWTH_LIMIT, evaluate
 from operators.base.graph import ABSENT, Decline, Dim, Graph, Node, Tensor
-from operators.base.inference import infer
+from operators.base.lenience import infer_leniently, unambiguous
 from operators.base.partial import PartialValues
 
 _FRUGAL_LIMIT = 2**18  # elements
 _TOTAL_GROWTH_LIMIT = 2**28  # elements that all folds together may add to a model
-_POOLS_DROP_EMPTY_WINDOWS = 22  # runtimes do so at every opset, ONNX's inference only from this one
 # Edited models have such nodes, and TensorRT often builds them all the same.
 _PARDONED = (
     "Unrecognized attribute",
@@ -86,10 +85,10 @@ class Simplifier:
         if node.schema is None:
             self.infer_foreign(node)
             return node
-        node = _with_canonical_operands(node)
+        node = unambiguous(node)
         try:
-            _infer_as_runtimes_do(node)
-        except Decline as error:
+            infer_leniently(node)
+        except (Decline, ValueError) as error:
             reason = str(error.__cause__ or error).splitlines()[0]
             if self.strict and not any(fault in reason for fault in _PARDONED):
                 raise InvalidNodeError(node, reason) from error
@@ -163,38 +162,6 @@ def _without_idle_masks(graph: Graph) -> Graph:
 
 def _is_kept_as_stored(tensor: Tensor) -> bool:
     return tensor.is_constant and (tensor.size >= _FRUGAL_LIMIT or tensor.dtype >= TensorProto.BFLOAT16)
-
-
-def _with_canonical_operands(node: Node) -> Node:
-    """Runtimes take these operands, and so does ONNX's checker until folding has made constants of them."""
-
-    def canonical(x: Tensor) -> Tensor:
-        if node.op == "Range" and x.is_constant and x.shape == (1,):
-            return Tensor.constant(x.name, x.array.reshape(()))
-        if node.op == "Pad" and x.is_constant and x.dtype == TensorProto.INT32 and x is node.optional(3):
-            return Tensor.constant(x.name, x.array.astype("int64"))
-        return x
-
-    inputs = [canonical(x) for x in node.inputs] if node.is_op("Range", "Pad") else node.inputs
-    return node if inputs == node.inputs else replace(node, inputs=inputs)
-
-
-def _infer_as_runtimes_do(node: Node) -> None:
-    if node.attrs.get("ceil_mode") and not node.domain:
-        node = replace(node, opset=max(node.opset, _POOLS_DROP_EMPTY_WINDOWS))
-    if node.is_op("GroupNormalization"):  # ONNX infers nothing for its deprecated first version
-        node = Node("Identity", node.inputs[:1], node.outputs, opset=node.opset)
-    try:
-        infer(node)
-    except Decline:
-        if node.op == "Reshape":
-            raise
-        # Folding shows the inference operands that it never saw, and it is stricter about some than runtimes are.
-        infer(replace(node, inputs=[replace(x, data=None) if x.is_constant else x for x in node.inputs]))
-    x, y = node.inputs[:1], node.outputs[:1]
-    if node.is_op("Reshape") and x[0].is_static and y[0].is_static and x[0].size != y[0].size:
-        wanted, y[0].shape = y[0].dims, None
-        raise Decline(f"{list(x[0].dims)} cannot be reshaped to {list(wanted)}")
 
 
 def _contradicts(declared: _Shape, inferred: _Shape) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.base import ABSENT, Builder, Tensor, schemas
+from operators.base.lenience import POOLS, without_late_windows
 from rewriter.model.opset_draft import Draft
 
 Change = Callable[[Draft], None]
@@ -349,24 +350,11 @@ def _pool_dilations(d: Draft) -> None:
         del d.attrs["dilations"]
 
 
-@_at(22, "AveragePool", "LpPool", "MaxPool")
+@_at(22, *POOLS)
 def _pool_last_window(d: Draft) -> None:
-    """With `ceil_mode`, a last window that starts in the padding is now dropped. Before, runtimes disagreed."""
-    node = d.node
-    if d.up or not node["ceil_mode"] or node["auto_pad"] != "NOTSET":
-        return
-    kernel = np.array(node["kernel_shape"])
-    strides, dilations = (np.array(node.get(name) or [1] * len(kernel)) for name in ("strides", "dilations"))
-    begins, ends = np.reshape(node.get("pads") or [0] * 2 * len(kernel), (2, -1))
-    spans = dilations * (kernel - 1) + 1
-    if (strides + ends <= spans).all():  # at no input size does a window start that late
-        return
-    sizes = np.array([d.inputs[0].length(2 + axis) for axis in range(len(kernel))])
-    room = sizes + begins + ends - spans
-    dropped = -(-room // strides) * strides >= sizes + begins
-    if dropped.any():
-        d.need((dropped | (room % strides == 0)).all() and (room % strides != 0)[dropped].all(), "this `ceil_mode`")
-        d.attrs["ceil_mode"] = 0
+    """With `ceil_mode`, a last window that starts in the padding is now dropped. Before, tools disagreed."""
+    if not d.up:
+        d.attrs = dict(without_late_windows(d.node).attrs)
 
 
 @_at(29, "HammingWindow")

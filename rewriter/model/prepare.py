@@ -60,6 +60,8 @@ def prepare(file: ModelFile, *, input_shapes: Mapping[str, Sequence[int]], stati
         graph = simplifier.graph(graph)
     except InvalidNodeError as error:
         raise InputError(_invalid(error, pinned)) from error
+    except Decline as error:
+        raise InputError(f"a node is not valid ONNX: {error}; export the model again") from error
     if invalid := [node for node in graph.nodes if node in simplifier.invalid]:
         more = f" (nor are {len(invalid) - 1} more)" if invalid[1:] else ""
         notices.append(f"{_objection(invalid[0], 'is not valid ONNX' + more, simplifier.invalid[invalid[0]])}.")

@@ -49,6 +49,8 @@ def copy_fields(source: Any, target: Any, *, but: Iterable[str]) -> None:
             getattr(target, field.name).extend(value)
         elif hasattr(value, "CopyFrom"):
             getattr(target, field.name).CopyFrom(value)
+        elif isinstance(value, bytes) and field.type == field.TYPE_STRING:  # a note in some legacy encoding
+            setattr(target, field.name, value.decode(errors="replace"))
         else:
             setattr(target, field.name, value)
 

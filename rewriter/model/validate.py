@@ -40,6 +40,7 @@ def check_and_sort(model: onnx.ModelProto) -> list[str]:
         if not info.type.WhichOneof("value") or (info.type.HasField("tensor_type") and not _element_type(info)):
             raise InputError(f"input {info.name!r} has no type; {_AGAIN}")
     _refuse_undefined(_sort_graph(graph, 0))
+    _check_attributes(graph, versions(model.opset_import))
     for function in model.functions:
         _refuse_undefined(_sort(function, list(function.input), list(function.output), 0))
     if _Size(model).of(graph.node, 0)[0] > MOST_NODES:
@@ -76,6 +77,8 @@ def _element_type(info: onnx.ValueInfoProto) -> int:
 
 def _check_opsets(model: onnx.ModelProto) -> None:
     opset, newest = versions(model.opset_import).get(""), onnx.defs.onnx_opset_version()
+    if not all(isinstance(entry.domain, str) for entry in model.opset_import):
+        raise InputError(f"the name of an opset is not UTF-8, so the file is damaged; {_AGAIN}")
     if opset is None:
         if not model.opset_import or any(not standard_domain(node.domain) for node in model.graph.node):
             raise InputError(f"the model names no opset, so it may be cut off; download it again, or {_AGAIN}")
@@ -142,7 +145,8 @@ def _sort(
 
 
 def _check_node(node: onnx.NodeProto) -> None:
-    if not all(isinstance(text, str) for text in (node.name, node.op_type, node.domain, *node.input, *node.output)):
+    names = (node.name, node.op_type, node.domain, *node.input, *node.output, *(a.name for a in node.attribute))
+    if not all(isinstance(name, str) for name in names):
         raise InputError(f"a name in {_describe(node)} is not UTF-8, so the file is damaged; {_AGAIN}")
     for attribute in node.attribute:
         if attribute.type == AttributeProto.UNDEFINED and not attribute.ref_attr_name:
@@ -151,6 +155,17 @@ def _check_node(node: onnx.NodeProto) -> None:
         forms = [attribute.name for attribute in node.attribute]
         if len(node.output) != 1 or len(forms) != 1 or forms[0] not in _CONSTANT_FORMS:
             raise InputError(f"{_describe(node)} does not have one value and one output; {_AGAIN}")
+
+
+def _check_attributes(graph: onnx.GraphProto, opsets: dict[str, int]) -> None:
+    for node in all_nodes(graph.node):
+        domain = standard_domain(node.domain)
+        kinds = schemas.attribute_types(node.op_type, opsets.get(domain, 1), domain)
+        for attribute in node.attribute:
+            kind = kinds.get(attribute.name, attribute.type)
+            if kind != attribute.type:
+                wanted = AttributeProto.AttributeType.Name(kind)
+                raise InputError(f"attribute {attribute.name!r} of {_describe(node)} is not of type {wanted}; {_AGAIN}")
 
 
 def _order(nodes: Sequence[onnx.NodeProto], needs: list[set[int]]) -> list[int]:
