@@ -85,9 +85,10 @@ def test_8_5_lists_loadables_after_those_of_the_calibration(read):
         NEW.encode("cp1252"),
         NEW.replace("[01", "\x1b[1;33m[01").replace("\n", "\x1b[0m\r\r\n"),
         NEW.replace("[V] [TRT]", "[TRT] [V]").replace("[W] [TRT]", "[TRT] [W]"),
+        NEW.replace(" ", "\xa0").replace("'", "\u2019"),
         gzip.compress(NEW.encode(), mtime=0),
     ],
-    ids=["powershell", "utf-16 unmarked", "bom", "ansi", "colours", "python", "gzip"],
+    ids=["powershell", "utf-16 unmarked", "bom", "ansi", "colours", "python", "pasted", "gzip"],
 )
 def test_as_people_save_it(read, saved):
     assert read(saved) == read(NEW)

@@ -32,6 +32,7 @@ _REFUSALS = [
     )
 ]
 _NOT_A_REASON = ("DLA Softmax optimization", "Input tensor has less than", "Segmenting subgraph")
+_PASTED = str.maketrans("\xa0\u2018\u2019", " ''")  # what a web page or a mail makes of spaces and quotes
 _UNEXPLAINED = "unsupported on DLA; the log gives no reason"
 
 
@@ -76,7 +77,7 @@ def read_log(path: Path) -> Observed:
     for line in lines:
         if "&&&& RUNNING" in line:
             scan, runs = _Scan(), runs + 1
-        scan.read(line)
+        scan.read(line.translate(_PASTED))
     if not scan.is_tensorrt:
         raise InputError(f"{path} is not a TensorRT build log. Save one with `trtexec ... --verbose > build.log 2>&1`.")
     return scan.conclude([f"The file holds {runs} runs of trtexec; this is the last."] if runs > 1 else [])

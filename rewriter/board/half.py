@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
@@ -23,6 +23,13 @@ class Halved:
     left: list[str] = field(default_factory=list)  # nodes that still compute in float32
 
 
+class _Positions(NamedTuple):
+    """Which of a node's inputs and outputs become float16."""
+
+    inputs: set[int]
+    outputs: set[int]
+
+
 def to_half(graph: Graph) -> Halved:
     """Tensors keep their names. A node that ONNX does not allow in float16 stays as it is, between Casts."""
     nodes: list[Node] = []
@@ -31,9 +38,7 @@ def to_half(graph: Graph) -> Halved:
     opset = next((node.opset for node in graph.nodes if not node.domain), 0)
     wanted_single = set(graph.outputs)
     for node, plan in plans.items():
-        halved = {node.inputs[index] for index in plan[0]} if plan else set()
-        kept = [x for index, x in enumerate(node.inputs) if not plan or index not in plan[0]]
-        wanted_single.update(kept, (tensor for tensor in node.reads if tensor not in halved))
+        wanted_single.update((x for i, x in enumerate(node.inputs) if i not in plan.inputs) if plan else node.reads)
 
     def cast(source: Tensor, result: Tensor, node: Node) -> None:
         nodes.append(Node("Cast", [source], [result], {"to": result.dtype}, f"{node.label}/Cast", opset=opset))
@@ -53,10 +58,14 @@ def to_half(graph: Graph) -> Halved:
                 done.left.append(node.label)
             nodes.append(node)
             continue
-        inputs = [half(x, node) if index in plan[0] else x for index, x in enumerate(node.inputs)]
-        results = [node.outputs[index] for index in sorted(plan[1])]
+        inputs = list(node.inputs)
+        if node.op == "Cast":  # it takes either type and gives either, so it needs no further Cast beside it
+            inputs = [done.twins.get(x, x) for x in inputs]
+            plan = _Positions(set(), set() if node.outputs[0] in wanted_single else plan.outputs)
+        inputs = [half(x, node) if index in plan.inputs else x for index, x in enumerate(inputs)]
+        results = [node.outputs[index] for index in sorted(plan.outputs)]
         done.twins |= {tensor: _twin(tensor, renamed=tensor in wanted_single) for tensor in results}
-        outputs = [done.twins[x] if index in plan[1] else x for index, x in enumerate(node.outputs)]
+        outputs = [done.twins[x] if index in plan.outputs else x for index, x in enumerate(node.outputs)]
         retyped = _retyped(node) if results else {}
         source = None if retyped else node.source
         nodes.append(replace(node, inputs=inputs, outputs=outputs, attrs=node.attrs | retyped, source=source))
@@ -65,8 +74,8 @@ def to_half(graph: Graph) -> Halved:
     return done
 
 
-def _halved_positions(node: Node) -> tuple[set[int], set[int]] | None:
-    """Which inputs and which outputs become float16. None if the node cannot change."""
+def _halved_positions(node: Node) -> _Positions | None:
+    """None if the node cannot change."""
     schema = node.schema
     if schema is None or node.domain or node.subgraphs or node.is_op("Constant", *_STAY_SINGLE):
         return None
@@ -83,7 +92,7 @@ def _halved_positions(node: Node) -> tuple[set[int], set[int]] | None:
         inputs.pop(1, None)
     # An output whose type follows neither an input nor an attribute that we know, such as a norm's statistics.
     is_fixed = not set(outputs.values()) <= set(inputs.values()) and not _retyped(node)
-    return None if is_fixed or not (inputs or outputs) else (set(inputs), set(outputs))
+    return None if is_fixed or not (inputs or outputs) else _Positions(set(inputs), set(outputs))
 
 
 def _retyped(node: Node) -> dict[str, Any]:

@@ -31,6 +31,8 @@ _TAKEN = {tier: Verdict("taken", tier=tier) for tier in ("A", "B", "C")}
 _QUANTISED = Verdict(
     "refused", "DLA does not take Q/DQ nodes", "--int8 removes them and writes their scales to a calibration cache"
 )
+_PRODUCT = Verdict("refused", "its second operand is computed at run time")
+_PRODUCT_WITH_WEIGHTS = Verdict("refused", "DLA runs it only as a Conv, between shuffles on the GPU")
 _BESIDE_SLICE = Verdict("refused", "before TensorRT 10, DLA takes no Reshape directly beside a Slice, Split or Concat")
 
 
@@ -72,6 +74,8 @@ class DlaTarget:
         """Whether DLA takes the node, whatever its neighbours are."""
         if node.is_op("QuantizeLinear", "DequantizeLinear"):
             return _QUANTISED
+        if node.is_op("Gemm", "MatMul"):
+            return _PRODUCT_WITH_WEIGHTS if node.inputs[1].is_constant else _PRODUCT
         if node.domain or node.op not in RULES:
             return Verdict("refused", "DLA has no such layer")
         if node.op == "Softmax" and min(node.opset, self.file_opset) < _LOWEST_OPSET:
