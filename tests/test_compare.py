@@ -240,3 +240,15 @@ def test_command_refuses_what_it_cannot_run(cli):
     assert run.code == 2
     assert "is random" in run.err
     assert cli("compare", "a.onnx", "a.onnx", "--input-shape", "z:1").code == 2
+
+
+def test_nodes_may_share_a_name():
+    twins = unary("n = Neg(x) y = Abs(n)")
+    twins.graph.node[1].name = twins.graph.node[0].name
+    assert compare(twins, unary("y = Abs(x)"), backends=["ort-cpu"]).passed
+
+
+def test_inputs_that_the_model_refuses_are_bad_input():
+    lookup = model("(int64[2] x) => (float[2] y) { y = Gather(table, x) }", table=(5,))
+    with pytest.raises(InputError, match="refuses the given inputs"):
+        compare(lookup, lookup, load_inputs={"x": np.array([0, 9])})

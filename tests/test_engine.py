@@ -9,6 +9,7 @@ from helpers import model
 
 from rewriter.errors import InputError
 from rewriter.model.load import load
+from rewriter.verify import engine
 from rewriter.verify.build import build
 from rewriter.verify.comparison import compare
 from rewriter.verify.runners import require_backends
@@ -61,6 +62,38 @@ def test_the_builders_error_is_shown():
     assert not result.built
     assert "builder refuses" in result.summary
     assert result.problems[0].node == "Reshape_0"
+
+
+@needs_tensorrt
+def test_the_backend_builds_an_engine_for_each_shape(monkeypatch):
+    """All but the device is real: a stand-in, with TensorRT 8's INT32 bindings, takes the built engine."""
+    engine.tensorrt()
+    from polygraphy.backend import base, trt
+    from polygraphy.common import TensorMetadata
+    from polygraphy.datatype import DataType
+
+    engines = []
+
+    class Device(base.BaseRunner):
+        def __init__(self, built, name):
+            super().__init__(name)
+            engines.append(built)
+
+        def get_input_metadata_impl(self):
+            return TensorMetadata().add("x", DataType.INT32, (-1, 40))
+
+        def infer_impl(self, feed_dict):
+            assert feed_dict["x"].dtype == np.int32
+            return {"y": -feed_dict["x"]}
+
+    monkeypatch.setattr(engine, "require_device", lambda dla: None)
+    monkeypatch.setattr(trt, "engine_from_bytes", bytes)
+    monkeypatch.setattr(trt, "TrtRunner", Device)
+    a = model("(int64[N,40] x) => (int64[N,40] y) { y = Neg(x) }")
+    feeds = [{"x": np.arange(40 * rows).reshape(rows, 40)} for rows in (1, 1, 2)]
+    assert compare(a, a, backends=["tensorrt"], load_inputs=feeds).passed
+    assert len(engines) == 2
+    assert all(engines)
 
 
 @pytest.mark.parametrize("backend", DEVICE_BACKENDS)

@@ -19,13 +19,16 @@ from rewriter.verify.tolerance import arrays, is_float, relative_rms
 HARMLESS = 5e-3  # an rms error that no FP16 model is blamed for
 CLEARLY_WORSE = 3.0  # times the original's error
 POOR = 5e-2  # an rms error worth a word even in the original
+MAX_NODES = 20_000  # the emulation has seven times as many
 MAX_WEIGHTS = 2**27  # elements; the emulation holds them all in memory, as float32
 
 
 def check_half(pair: Pair, feeds: Sequence[Feed]) -> tuple[tuple[HalfError, ...], list[str]]:
     """Each float output's error in FP16, before and after, and the warnings."""
     if sum(math.prod(tensor.dims) for tensor in pair.truth.proto.graph.initializer) > MAX_WEIGHTS:
-        return (), ["FP16 was not emulated: the model has too many weights to hold in memory."]
+        return (), [f"FP16 was not emulated: the model has more than {MAX_WEIGHTS:,} weights."]
+    if len(pair.candidate.proto.graph.node) > MAX_NODES:
+        return (), [f"FP16 was not emulated: the model has more than {MAX_NODES:,} nodes."]
     try:
         original, rewritten = _Emulation(pair.truth), _Emulation(pair.candidate)
         errors, worst = _errors(pair, original, rewritten, feeds)

@@ -36,6 +36,7 @@ SHAPE_ARITHMETIC = frozenset(
     "Unsqueeze Where".split()
 )
 UNKNOWN_OPERATOR = "No Op registered|not a registered"
+LACKING = f"{UNKNOWN_OPERATOR}|NOT_IMPLEMENTED|Exception during initialization|support for domain|NumPy"
 OLDEST_IR_LIMIT = 10  # every ONNX Runtime that we support loads it
 
 
@@ -94,7 +95,7 @@ def open_runner(file: ModelFile, backend: str | None = None) -> Runner:
     try:
         return Runner(file, "ort-cpu")
     except LoadError as error:
-        if not re.search(f"{UNKNOWN_OPERATOR}|NOT_IMPLEMENTED|support for domain|NumPy", str(error)):
+        if not re.search(LACKING, str(error)):  # an invalid model must not pass on the more lenient interpreter
             raise
         with contextlib.suppress(LoadError):
             return Runner(file, "reference")
@@ -173,17 +174,19 @@ def _polygraphy_runner(file: ModelFile, backend: str) -> Any:
         try:
             session = _session(serialized(file, Path(scratch)), folder, provider)
         except Exception as error:
-            if not re.search("Unsupported model IR version|support for domain", str(error)):
+            if not re.search("Unsupported model IR version|support for domain|same node name", str(error)):
                 raise
-            session = _session(serialized(_backdated(file), Path(scratch)), folder, provider)
+            session = _session(serialized(_eased(file), Path(scratch)), folder, provider)
     return OnnxrtRunner(session, name=backend)
 
 
-def _backdated(file: ModelFile) -> ModelFile:
-    """The same model, declared at the oldest opset at which each of its operators means the same."""
+def _eased(file: ModelFile) -> ModelFile:
+    """The same model, without names for its nodes, at the oldest opset at which each operator means the same."""
     variant = probe.copy_of(probe.inlined(file))
     model = variant.proto
     model.ir_version = min(model.ir_version, OLDEST_IR_LIMIT)
+    for node in all_nodes(model.graph.node):
+        node.ClearField("name")
     for imported in model.opset_import:
         if imported.domain in ("", "ai.onnx"):
             found = [schemas.find(node.op_type, imported.version) for node in all_nodes(model.graph.node)]

@@ -49,6 +49,7 @@ class Samples:
                 try:
                     yield feed, arrays(truth.infer(feed))
                 except RunError as error:
+                    next(Samples(self.generator, None).run(truth))  # raises if the fault is the runtime's
                     raise InputError(f"the model refuses the given inputs ({error}): check --load-inputs") from error
             return
         errors = []
