@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from onnx import ModelProto
 
 from rewriter import checks
 from rewriter.errors import CheckError, InputError
 from rewriter.model.export import to_proto
-from rewriter.model.save import check_writable, save, write_atomically
+from rewriter.model.save import check_writable, save
 from rewriter.model.weights import has_external_data, self_contained
 from rewriter.pipeline import Request, StrPath, plan, progress
-from rewriter.report.files import report_paths, write_reports
+from rewriter.report.files import rendered, report_paths, write_reports
 from rewriter.results import Report
 from rewriter.verify.inputs import InputSource
 
@@ -75,10 +76,8 @@ def rewrite(
         return replace(report, model=self_contained(result))
     progress("Writing")
     report = replace(report, output=str(output), model=None if has_external_data(result) else result.proto)
-    write_reports(report, reports)  # first, since no model may be written if they cannot be
-    if done.int8 and done.int8.cache:
-        write_atomically(done.int8.cache, done.int8.text)
-    save(result, output)
+    cache = {Path(done.int8.cache): done.int8.text.encode()} if done.int8 and done.int8.cache else {}
+    save(result, output, companions=cache | rendered(report, reports))
     return report
 
 

@@ -81,7 +81,8 @@ def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
     )
     shapes = {**request.input_shapes, **{x.name: x.dims for x in prepared.graph.inputs if x.is_static}}
     feeds = None if request.inputs is None else load_inputs(request.inputs, original, shapes)
-    before = _survey(prepared.graph, target, pin=False)
+    as_it_is = target.for_file(prepared.opset) if isinstance(target, DlaTarget) else target
+    before = _survey(prepared.graph, as_it_is, pin=False)
     prepared = board.before_rewrite(prepared, has_inputs=bool(feeds))
     observed = _observe(prepared.graph, board.reference(original), feeds) if feeds and is_dla else []
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rewriter.errors import InputError
-from rewriter.model.save import check_writable, write_atomically
+from rewriter.model.save import check_writable, write_together
 from rewriter.results import Report
 from rewriter.verify.results import Comparison
 
@@ -32,8 +32,11 @@ def report_paths(paths: Iterable[str | PathLike[str]], spare: Iterable[object] =
 
 
 def write_reports(result: Report | Comparison, paths: Iterable[str | PathLike[str]]) -> None:
-    for path in report_paths(paths):
-        write_atomically(path, _FORMATS[path.suffix.lower()](result).encode())
+    write_together({path: [data] for path, data in rendered(result, report_paths(paths)).items()})
+
+
+def rendered(result: Report | Comparison, paths: Iterable[Path]) -> dict[Path, bytes]:
+    return {path: _FORMATS[path.suffix.lower()](result).encode() for path in paths}
 
 
 def to_json(result: object) -> str:

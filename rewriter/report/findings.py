@@ -69,7 +69,7 @@ def _layer(node: Node, verdict: Verdict, device: Device, loadable: int | None) -
         tier=verdict.tier if device == "dla" else None,
         loadable=loadable,
         macs=macs(node),
-        origin=node.origin and node.origin.node,
+        origin=node.origin.node if node.origin else None,
     )
 
 
