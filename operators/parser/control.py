@@ -20,6 +20,15 @@ _GROWING = """(float[1,4] x, int64 count) => (float[M,4] y, float[N,4] tops) {
     }>
 }"""
 
+_COUNTING = """(float[N,3] x, bool start, int64 last) => (float[N,3] y, float[3,N,3] steps) {
+    y, steps = Loop("", start, x) <body = step (int64 i, bool go, float[N,3] a)
+                                       => (bool on, float[N,3] c, float[N,3] d) {
+        on = Less(i, last)
+        c = Tanh(a)
+        d = Neg(c)
+    }>
+}"""
+
 
 class KnownBranch(ForParser):
     """The branch that a constant condition takes"""
@@ -48,6 +57,7 @@ class UnrolledLoop(ForParser):
 
     def generate(self) -> Iterator[Case]:
         yield Case.graph(_GROWING, (1, 4), np.array(3))
+        yield Case.graph(_COUNTING, (2, 3), np.array(True), np.array(2))
         yield Case.graph(_GROWING, (1, 4), np.array(MOST_STEPS + 1)).declined("steps")
         yield Case.graph(_GROWING, (1, 4), Input((), np.int64, (2, 3))).declined("computed at run time")
 

@@ -23,7 +23,10 @@ def carried(b: Builder, x: Tensor) -> Tensor:
     """The values of a tensor, in the type that carries its own."""
     if isinstance(x, Widened):
         return x.parts[0]
-    return b.cast(x, CARRIERS[x.dtype]) if x.dtype in CARRIERS else x
+    if x.dtype not in CARRIERS:
+        return x
+    require(x.is_constant or x.numpy_dtype.itemsize == 1, f"its operand arrives as {x.numpy_dtype}")
+    return b.cast(x, CARRIERS[x.dtype])
 
 
 def narrowed(b: Builder, values: Tensor, dtype: int) -> Tensor:

@@ -72,14 +72,17 @@ class WrappedPad(ForParser):
         yield from on(
             "8.6",
             Case([(2, 3, 4), ints(2, 1, 3, 0), None, ints(-1, 1)], mode="wrap").at_opset(19),
+            Case([(2, 6), ints(0, -2, 0, 3)], mode="wrap").at_opset(19),
             Case.graph(text, (2, 5), ints(0, 2, 0, 1)).at_opset(19),
         )
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         y, pads = node.inputs[0], node["pads"]
         axes = node.get("axes") or range(y.rank)
-        require(min(pads, default=0) >= 0, "it also crops")
         for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+            if min(before, after) < 0:  # what is cropped does not come round again
+                y = b.slice(y, axis, max(-before, 0), min(after, 0) or np.iinfo(np.int32).max)
+                before, after = max(before, 0), max(after, 0)
             if before or after:
                 length = extent(b, y, axis)
                 y = b.op("Gather", y, b.op("Mod", count_to(b, length + (before + after)) - before, length), axis=axis)

@@ -120,6 +120,8 @@ class SlicedAveragePool(ForParser):
         for counted in 0, 1:
             dilated = {"kernel_shape": [3, 2], "dilations": [2, 2], "count_include_pad": counted}
             yield Case([(2, 3, 9, 8)], **dilated, pads=[1, 1, 2, 0], strides=[2, 2], ceil_mode=1).at_opset(19)
+        disputed = Case([(1, 2, 7)], kernel_shape=[2], dilations=[2], strides=[3], ceil_mode=1, count_include_pad=1)
+        yield disputed.at_opset(19).declined("differently")
         text = (
             "(float[N,3,L] x) => (float[N,3,M] y) { y = AveragePool<kernel_shape=[3], dilations=[2], pads=[1,2]>(x) }"
         )
@@ -127,8 +129,11 @@ class SlicedAveragePool(ForParser):
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, windows = widened(b, node.inputs[0]), _windows(node)
-        y = _pooled(b, "Sum", _covering(b, x, windows), windows)
         counts_padding = node.get("count_include_pad", 0)
+        # ONNX's own test data spread such an overhang over both ends, and ONNX Runtime does not.
+        is_disputed = counts_padding and any(w.overhang > 1 for w in windows)
+        require(not is_disputed, "ONNX Runtime and the standard's tests place these ceil_mode windows differently")
+        y = _pooled(b, "Sum", _covering(b, x, windows), windows)
         if not any(w.overhang or ((w.before or w.after) and not counts_padding) for w in windows):
             return b.cast(y / math.prod(node["kernel_shape"]), node.inputs[0].dtype)
         ones = filled(b, 1, [1, 1, *extents(b, x)[2:]], x)

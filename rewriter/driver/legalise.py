@@ -12,6 +12,7 @@ from operators.base.builder import OPSET
 from operators.base.evaluate import evaluate
 from operators.base.inference import infer
 from operators.base.simplify import simplify
+from operators.parser.narrow import CARRIERS
 from operators.parser.values import Held, Items, substitute
 from rewriter.driver.expand import Expansion, expand, origin_of
 from rewriter.driver.policy import Outcome, Policy
@@ -39,9 +40,11 @@ class _Legaliser:
     constants: ChainMap[Tensor, Tensor] = field(default_factory=ChainMap)
     held: ChainMap[Tensor, Tensor] = field(default_factory=ChainMap)
     better_known: set[Tensor] = field(default_factory=set)
+    fixed_types: set[Tensor] = field(default_factory=set)
 
     def graph(self, graph: Graph) -> Graph:
         read = {tensor for node in graph.nodes for tensor in node.reads}
+        self.fixed_types |= _must_stay_narrow(graph)
         nodes = self.nodes(graph.nodes, read, read.union(graph.outputs))
         return graph if nodes == graph.nodes else graph.with_nodes(nodes).pruned()
 
@@ -93,11 +96,12 @@ class _Legaliser:
                 if not self.on_trial:
                     self.policy.select(node, operator)
                 self.policy.admit(operator)
+                require(self.fixed_types.isdisjoint(node.writes), "what reads its result needs it in this type")
                 return self.adopt(node, expand(seen, operator, needed), origin_of(node, operator), read, needed)
             except Decline as reason:
                 reasons.append(str(reason))
         if objection:
-            require(not self.on_trial, f"it would need a {node.op}, but {reasons[0] if reasons else objection}")
+            require(not self.on_trial, reasons[0] if reasons else f"it would need {node.op}, and {objection}")
             if reasons and node.writes:
                 self.declined[node.writes[0]] = reasons[0]
         return forms
@@ -163,6 +167,16 @@ class _Legaliser:
             infer(probe)
         for tensor, found in zip(node.outputs, probe.outputs, strict=True):
             self.learn(tensor, found)
+
+
+def _must_stay_narrow(graph: Graph) -> set[Tensor]:
+    """Narrow integers that some reader takes only as they are, so that holding them wider would gain nothing."""
+    found = {tensor for tensor in graph.outputs if tensor.dtype in CARRIERS and tensor.numpy_dtype.itemsize > 1}
+    for node in reversed(graph.nodes):
+        narrow = [tensor for tensor in node.inputs if tensor.dtype in CARRIERS]
+        if narrow and not (found.isdisjoint(node.writes) and registry.candidates(node, Serves.TENSORRT)):
+            found.update(narrow)
+    return found
 
 
 def _knowledge(tensor: Tensor) -> tuple[int, ...]:

@@ -320,6 +320,11 @@ def _carried_shapes(node: Node) -> object:
     return changes and "a carried value changes its shape"
 
 
+@rule("Loop", remedy="give the loop a trip count")
+def _open_ended(node: Node) -> object:
+    return len(node.outputs) > len(node.inputs[2:]) and not node.optional(0) and "its scan outputs have no fixed length"
+
+
 @rule("Scan")
 def _sequence_lengths(node: Node) -> object:
     return node.opset < 9 and node.optional(0) and "`sequence_lens` is not supported"

@@ -75,14 +75,15 @@ RUNTIME_DOMAINS = ("com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc
 RUNTIME_OPERATORS = ("SimplifiedLayerNormalization",)  # ONNX Runtime's, though in the standard domain
 
 _ON_THE_HOST = "do this step on the host, before or after the engine"
-_NO_TRAINING = "export the model for inference, without its training steps"
+_AS_QDQ = "quantize in the QDQ format, symmetrically, or start from the float model"
 REMEDIES = {
     **dict.fromkeys(("StringConcat", "StringNormalizer", "StringSplit", "RegexFullMatch"), _ON_THE_HOST),
     **dict.fromkeys(("TfIdfVectorizer", "ImageDecoder", "Unique", "ZipMap"), _ON_THE_HOST),
     **dict.fromkeys(("Bernoulli", "Multinomial"), "draw the random numbers on the host and feed them as an input"),
     **dict.fromkeys(("BeamSearch", "GreedySearch", "Sampling"), "export one decoding step and loop on the host"),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"), _AS_QDQ),
     "ATen": "export again at a newer opset, without ATen fallback",
-    "Gradient": _NO_TRAINING,
+    "Gradient": "export the model for inference, without its training steps",
     "MaxRoiPool": "export it as RoiAlign, or write a plugin",
     "MelWeightMatrix": "make its inputs constants, so that it folds",
 }
