@@ -1,0 +1,19 @@
+"""The kind of operator that works on layout views."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from operators.base import Node, Operator
+from operators.views.layers import Layers
+from operators.views.value import Value
+
+
+class Lowering(Operator):
+    """Turns one node, at any rank and in any layout, into rank-4 layers that DLA takes."""
+
+    embedded: ClassVar[bool] = True  # its cases also run between other layers, where no edge layer can help
+
+    @abstractmethod
+    def reconstruct(self, node: Node, layers: Layers) -> Value | Sequence[Value]:
+        """The node's outputs. `layers.value` gives the views of its inputs."""

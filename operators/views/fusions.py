@@ -1,0 +1,177 @@
+"""Pairs of rank-4 layers that are one layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from operators.base import ABSENT, Array, Node, Tensor
+from operators.base.graph import FP16_MAX
+from operators.terms import FP16_NORMAL, wide
+
+_HEADROOM = 16  # a channel's largest weight stays this far above FP16's subnormals, so that the rest keep some digits
+
+
+def fused(first: Node, second: Node) -> Node | None:
+    """The one layer that does both, if there is one and FP16 holds its weights."""
+    fuse = _FUSIONS.get((first.op, second.op))
+    nodes = (first, second)
+    if fuse is None or any(node.domain or not all(x.is_constant for x in node.reads[1:]) for node in nodes):
+        return None
+    if any(len(node.outputs) > 1 or node.attrs.get("training_mode") or not node.inputs[0].is_static for node in nodes):
+        return None
+    return fuse(first, second)
+
+
+def _two_scales(first: Node, second: Node) -> Node | None:
+    (scale, shift), (then_scale, then_shift) = _scale_and_shift(first), _scale_and_shift(second)
+    product, total = scale * then_scale, shift * then_scale + then_shift
+    if not _is_safe(product, total, scale, then_scale):
+        return None
+    constants = product, total, np.zeros_like(product), np.ones_like(product)
+    return _merged(first, second, second, constants, epsilon=0.0)
+
+
+def _conv_then_scale(conv: Node, then: Node) -> Node | None:
+    (scale, shift), weights = _scale_and_shift(then), wide(conv.inputs[1])
+    if conv.op == "ConvTranspose" and conv["group"] != 1:
+        return None
+    outputs = int(conv.op == "ConvTranspose")
+    weights = np.moveaxis(weights, outputs, 0)
+    scaled, bias = weights * _per_row(scale, weights), _bias(conv) * scale + shift
+    if not _is_safe(scaled, bias, weights, scale):
+        return None
+    return _merged(conv, then, conv, (np.moveaxis(scaled, 0, outputs), bias))
+
+
+def _scale_then_conv(first: Node, conv: Node) -> Node | None:
+    (scale, shift), weights, groups = _scale_and_shift(first), wide(conv.inputs[1]), conv["group"]
+    if weights.ndim != 4 or (shift.any() and _is_padded(conv)):  # the padding would be shifted too
+        return None
+
+    def by_weight(vector: Array) -> Array:
+        return np.repeat(vector.reshape(groups, -1), len(weights) // groups, 0)[:, :, None, None]
+
+    scaled, bias = weights * by_weight(scale), _bias(conv) + (weights * by_weight(shift)).sum((1, 2, 3))
+    return _merged(first, conv, conv, (scaled, bias)) if _is_safe(scaled, bias, weights) else None
+
+
+def _two_convs(first: Node, second: Node) -> Node | None:
+    if first.inputs[1].rank != 4:
+        return None
+    if (padding := _padding_of(first)) is not None and second["auto_pad"] in ("NOTSET", "VALID"):
+        pads = np.add(padding, second.get("pads") or 0).tolist()
+        return _merged(first, second, second, (second.inputs[1].array, _bias(second)), pads=pads, auto_pad="NOTSET")
+    if (picks := _picks_of(first)) is not None and second["group"] == 1 and first.inputs[0].dims[1] <= len(picks):
+        weights = np.zeros((second.inputs[1].dims[0], first.inputs[0].dims[1], *second.inputs[1].dims[2:]))
+        np.add.at(weights, (slice(None), picks), wide(second.inputs[1]))
+        return _merged(first, second, second, (weights, _bias(second)))
+    if (picks := _picks_of(second)) is not None and first["group"] == 1 and len(picks) <= second.inputs[0].dims[1]:
+        return _merged(first, second, first, (first.inputs[1].array[picks], _bias(first)[picks]))
+    return None
+
+
+def _two_resizes(first: Node, second: Node) -> Node | None:
+    if (
+        first.attrs != second.attrs
+        or first.origin is None
+        or second.origin is None
+        or {len(first.inputs), len(second.inputs)} != {3}
+    ):
+        return None
+    scales, then_scales = first.inputs[-1].array, second.inputs[-1].array
+    if scales.dtype.kind != "f" or then_scales.dtype.kind != "f" or ((scales != 1) & (then_scales != 1)).any():
+        return None
+    product = Tensor.constant(second.inputs[-1].name, scales * then_scales)
+    return replace(second, inputs=[first.inputs[0], ABSENT, product])
+
+
+def _two_reshapes(first: Node, second: Node) -> Node | None:
+    if not (second.outputs[0].is_static and second.outputs[0].size):
+        return None
+    shape = Tensor.constant(f"{second.label}/shape", np.array(second.outputs[0].dims, np.int64))
+    return replace(second, inputs=[first.inputs[0], shape], origin=second.origin or first.origin)
+
+
+_FUSIONS: dict[tuple[str, str], Callable[[Node, Node], Node | None]] = {
+    ("BatchNormalization", "BatchNormalization"): _two_scales,
+    ("Conv", "BatchNormalization"): _conv_then_scale,
+    ("ConvTranspose", "BatchNormalization"): _conv_then_scale,
+    ("BatchNormalization", "Conv"): _scale_then_conv,
+    ("Conv", "Conv"): _two_convs,
+    ("Resize", "Resize"): _two_resizes,
+    ("Reshape", "Reshape"): _two_reshapes,
+}
+FUSED_OPS = {op for pair in _FUSIONS for op in pair}
+
+
+def _merged(first: Node, second: Node, heir: Node, constants: tuple[Array, ...], **attrs: Any) -> Node:
+    """`heir`, from the first layer's input to the second's output, with other constants."""
+    x = first.inputs[0]
+    inputs = [x, *(Tensor.constant(f"{heir.label}/folded", values.astype(x.numpy_dtype)) for values in constants)]
+    origins = [node.origin for node in (heir, first, second) if node.origin]
+    # Reports learn from the origin which approximations a model uses, so neither layer's operators may get lost.
+    operators = tuple(dict.fromkeys(name for origin in origins for name in origin.operators))
+    origin = replace(origins[0], operators=operators)
+    source = None if attrs else heir.source
+    return replace(heir, inputs=inputs, outputs=second.outputs, attrs=heir.attrs | attrs, source=source, origin=origin)
+
+
+def _scale_and_shift(node: Node) -> tuple[Array, Array]:
+    scale, shift, mean, variance = map(wide, node.inputs[1:])
+    scale = scale / np.sqrt(variance + node["epsilon"])
+    return scale, shift - mean * scale
+
+
+def _bias(conv: Node) -> Array:
+    return wide(bias) if (bias := conv.optional(2)) else np.zeros(conv.outputs[0].dims[1])
+
+
+def _per_row(vector: Array, like: Array) -> Array:
+    return vector.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def _is_safe(weights: Array, bias: Array, *before: Array) -> bool:
+    """Whether FP16 holds the new weights, or at least holds them no worse than those that they were made of."""
+
+    def largest(values: Array) -> Array:
+        return np.abs(values).reshape(len(values), -1).max(1)
+
+    size, smallest_before = largest(weights), np.min([largest(values) for values in before], 0)
+    keeps_digits = (size >= FP16_NORMAL * _HEADROOM) | (size >= smallest_before / 2) | (size < size.max() / 2**11)
+    return bool(max(size.max(), np.abs(bias).max()) <= FP16_MAX and keeps_digits.all())
+
+
+def _is_padded(conv: Node) -> bool:
+    return bool(conv["auto_pad"].startswith("SAME") or any(conv.get("pads") or ()))
+
+
+def _is_plain(conv: Node) -> bool:
+    """No stride, dilation or bias."""
+    steps = (*(conv.get("strides") or ()), *(conv.get("dilations") or ()))
+    return all(step == 1 for step in steps) and conv["auto_pad"] == "NOTSET" and not _bias(conv).any()
+
+
+def _padding_of(conv: Node) -> list[int] | None:
+    """The zeros that a depthwise Conv adds, if that is all it does."""
+    outputs, inputs, rows, columns = conv.inputs[1].dims
+    if inputs != 1 or conv["group"] != outputs or not _is_plain(conv):
+        return None
+    weights = conv.inputs[1].array
+    if np.count_nonzero(weights[0]) != 1 or weights[0].sum() != 1 or (weights != weights[0]).any():
+        return None
+    row, column = np.argwhere(weights[0, 0])[0]
+    padding = np.subtract(conv.get("pads") or 0, [row, column, rows - 1 - row, columns - 1 - column])
+    return padding.tolist() if padding.min() >= 0 else None
+
+
+def _picks_of(conv: Node) -> Array | None:
+    """The channels that a 1x1 Conv picks, if that is all it does."""
+    if conv.inputs[1].dims[2:] != (1, 1) or conv["group"] != 1 or _is_padded(conv) or not _is_plain(conv):
+        return None
+    weights = conv.inputs[1].array[:, :, 0, 0]
+    one_hot = np.count_nonzero(weights) == len(weights) and (weights.max(1) == 1).all()
+    return weights.argmax(1) if one_hot else None

@@ -1,0 +1,140 @@
+"""Collects the rank-4 layers that lowerings emit, each checked by the target as it is made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from operators.base import Array, Decline, Limits, Node, Origin, Shape, Tensor, require
+from operators.base.builder import integers
+from operators.base.graph import ABSENT, FLOATS
+from operators.base.inference import infer
+from operators.views.layout import C
+from operators.views.value import Value, View
+
+BATCH_IS_FIXED = "DLA cannot move data across the batch axis"
+
+_SHUFFLES = ("Reshape", "Transpose")
+_CUTS = ("Slice", "Split", "Concat")
+
+
+@dataclass
+class Entry:
+    """How tensors from outside are laid out when they enter DLA."""
+
+    batch: int | None  # the model's batch size; None folds every batch into the other axes
+    channel_axes: dict[Shape, int]  # the axis that later layers will want on C, for tensors of a shape
+
+
+@dataclass
+class Layers:
+    """Layers of a declined attempt stay in `nodes`, unused, so nothing is ever undone."""
+
+    limits: Limits
+    refusal: Callable[[Node], str]  # the target's reason, empty for a layer that it takes
+    entry: Entry
+    origin: Origin = field(default_factory=lambda: Origin("", ""))
+    finite: bool = True  # of the tensors that are being worked on
+    frozen: bool = False  # only layers that exist may be asked for
+    nodes: list[Node] = field(default_factory=list)
+    values: dict[Tensor, Value] = field(default_factory=dict)
+    _known: dict[Hashable, Tensor] = field(default_factory=dict)
+    _made_by: dict[Tensor, str] = field(default_factory=dict)
+
+    def value(self, tensor: Tensor) -> Value:
+        require(not tensor.is_constant, "its data operand is a constant")
+        if tensor not in self.values:
+            kind = TensorProto.DataType.Name(tensor.dtype).lower()
+            require(tensor.dtype in (*FLOATS, TensorProto.BOOL), f"DLA computes in FP16, which cannot hold {kind}")
+            require(tensor.size, "a tensor is empty")
+            self.values[tensor] = View.of(tensor, on_dla=False)
+        return self.values[tensor]
+
+    def add(self, op: str, *inputs: Tensor | Array | None, **attrs: Any) -> Tensor:
+        """A layer on DLA. Declines with the target's reason if it is not taken."""
+        node = self._node(op, [self._spaced(op, x) if isinstance(x, Tensor) else x for x in inputs], attrs)
+        if reason := self.refusal(node):
+            raise Decline(f"it would need a {op} that DLA refuses: {reason}")
+        return self._append(node)
+
+    def boundary(self, op: str, *inputs: Tensor | Array | None, **attrs: Any) -> Tensor:
+        """A layer of any rank that carries data into or out of DLA."""
+        key = (op, *(x.tobytes() if isinstance(x, np.ndarray) else x for x in inputs), repr(attrs))
+        return self.once(key, lambda: self._append(self._node(op, inputs, attrs)))
+
+    def keep(self, node: Node, on_dla: bool) -> None:
+        """A node of the model, as it is."""
+        inputs = [self._spaced(node.op, x) for x in node.inputs] if on_dla else node.inputs
+        self._append(node if inputs == node.inputs else replace(node, inputs=inputs))
+
+    def once(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """So that two users of one view share the layers that move its data."""
+        if key not in self._known:
+            require(not self.frozen, "no such layer exists")
+            self._known[key] = make()
+        return self._known[key]
+
+    def require_finite(self) -> None:
+        require(self.finite, "its input may be infinite, and DLA's form would multiply that by 0")
+
+    def affine(self, x: Tensor, scale: Array | float, shift: Array | float) -> Tensor:
+        """x * scale + shift for each channel, as the BatchNormalization that TensorRT makes a Scale layer of."""
+        vectors = (np.broadcast_to(np.asarray(v, x.numpy_dtype), x.dims[C]).copy() for v in (scale, shift, 0, 1))
+        return self.add("BatchNormalization", x, *vectors, epsilon=0.0)
+
+    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        if x.dims == tuple(shape):
+            return x
+        return self.once(("reshape", x, *shape), lambda: self.add("Reshape", x, integers(shape)))
+
+    def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
+        moved = [axis for axis in perm if x.dims[axis] > 1]
+        if moved == sorted(moved):
+            return self.reshape(x, [x.dims[axis] for axis in perm])
+        return self.once(("transpose", x, *perm), lambda: self.add("Transpose", x, perm=list(perm)))
+
+    def slice(self, x: Tensor, axis: int, span: range) -> Tensor:
+        if len(span) == x.dims[axis]:
+            return x
+        bounds = (integers([value]) for value in (span.start, span.stop, axis))
+        return self.once(("slice", x, axis, span), lambda: self.add("Slice", x, *bounds))
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return (
+            parts[0] if len(parts) == 1 else self.once(("concat", *parts), lambda: self.add("Concat", *parts, axis=C))
+        )
+
+    def sum(self, terms: Sequence[Tensor]) -> Tensor:
+        """In pairs, which rounds less than a chain does."""
+        half = len(terms) // 2
+        return self.add("Add", self.sum(terms[:half]), self.sum(terms[half:])) if half else terms[0]
+
+    def _spaced(self, op: str, x: Tensor) -> Tensor:
+        """Puts a real layer between a Shuffle and a Slice or Concat, where the two may not touch."""
+        before = self._made_by.get(x)
+        touch = (op in _SHUFFLES and before in _CUTS) or (op in _CUTS and before in _SHUFFLES)
+        if self.limits.reshape_beside_slice or not touch:
+            return x
+        return self.once(("spacer", x), lambda: self.affine(x, 1, 0))
+
+    def _node(self, op: str, inputs: Sequence[Tensor | Array | None], attrs: dict[str, Any]) -> Node:
+        require(not self.frozen, "no such layer exists")
+        name = f"{self.origin.node}/{op}"
+        operands = [
+            ABSENT if x is None else x if isinstance(x, Tensor) else Tensor.constant(f"{name}_constant", x)
+            for x in inputs
+        ]
+        while operands[-1] is ABSENT:
+            operands.pop()
+        node = Node(op, operands, [Tensor(f"{name}_output", generated=True)], attrs, name, origin=self.origin)
+        infer(node)
+        return node
+
+    def _append(self, node: Node) -> Tensor:
+        self.nodes.append(node)
+        self._made_by.update(dict.fromkeys(node.writes, node.op))
+        return node.outputs[0] if node.outputs else ABSENT

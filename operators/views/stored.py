@@ -1,0 +1,176 @@
+"""Picking, padding and joining along one axis of a stored tensor, by the safest layers that can."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from operators.base import Array, Tensor, require
+from operators.base.limits import ceil_div
+from operators.views.kernel import ATOM, Kernel, apply, channel_run, fits, pick_channels
+from operators.views.layers import BATCH_IS_FIXED, Layers
+from operators.views.layout import C, H, N, W, is_identity, leading, runs
+from operators.views.window import Window, along, attributes, largest_divisor
+
+_FEW_RUNS = 12  # up to here, a Slice for each run is cheaper than a Conv over all
+_SHORTEST_RUN = 4  # on average; shorter ones are left to a one-hot Conv, which often folds into its neighbour
+_WIDEST_GAP = 128  # padding takes work in proportion to the square of the gap
+_THIN = 8  # a single row is padded further than this by stretching, which takes no multiplications
+
+
+def gather(layers: Layers, x: Tensor, axis: int, indices: Array) -> Tensor:
+    if is_identity(indices, x.dims[axis]):
+        return x
+    require(axis != N, BATCH_IS_FIXED)
+    how = _gather_channels if axis == C else _gather_rows
+    return layers.once(("gather", x, axis, indices.tobytes()), lambda: how(layers, x, axis, indices))
+
+
+def cuts_cheaply(layers: Layers, indices: Array) -> bool:
+    """Whether these channels are better had by Slices and a Concat than by a Conv."""
+    count = len(runs(indices))
+    worthwhile = count == 1 or (count <= _FEW_RUNS and len(indices) >= count * _SHORTEST_RUN)
+    return layers.limits.slice and (worthwhile or (not layers.finite and count <= _WIDEST_GAP))
+
+
+def _gather_channels(layers: Layers, x: Tensor, _: int, indices: Array) -> Tensor:
+    once, times = _repeats(indices)
+    if times > 1:
+        return apply(layers, gather(layers, x, C, once), Kernel(np.ones((len(indices), 1, 1, 1)), groups=len(once)))
+    if cuts_cheaply(layers, indices) or all(len(run) == x.dims[C] for run in runs(indices)):
+        return layers.concat([layers.slice(x, C, run) for run in runs(indices)])
+    return pick_channels(layers, x, indices)
+
+
+def _gather_rows(layers: Layers, x: Tensor, axis: int, indices: Array) -> Tensor:
+    stretches, (once, times), steps = runs(indices), _repeats(indices), np.diff(indices)
+    if len(stretches) == 1:
+        return crop(layers, x, axis, stretches[0])
+    if times > 1 and (len(once) == 1 or _factors(times, layers.limits.resize_nearest)):
+        return stretch(layers, gather(layers, x, axis, once), axis, times)
+    if steps[0] > 1 and (steps == steps[0]).all() and (strides := _factors(int(steps[0]), layers.limits.pool_stride)):
+        x = crop(layers, x, axis, range(indices[0], max(indices[-1] + 1, min(indices[-1] + steps[0], x.dims[axis]))))
+        for stride in strides:  # a window of 1 only skips, and has no zero weights
+            x = layers.add("MaxPool", x, **attributes(*along(axis, Window(stride=stride))))
+        return x
+    if len(stretches) <= _FEW_RUNS or not layers.limits.shuffle:
+        require(len(stretches) <= _WIDEST_GAP, f"its indices form {len(stretches)} runs, and this DLA has no Shuffle")
+        return join(layers, [crop(layers, x, axis, run) for run in stretches], axis)
+    return _swap(layers, gather(layers, _swap(layers, x, axis), C, indices), axis)
+
+
+def crop(layers: Layers, x: Tensor, axis: int, span: range) -> Tensor:
+    if axis == C:
+        return channel_run(layers, x, span)
+    if layers.limits.slice:
+        return layers.slice(x, axis, span)
+    return _shift(layers, x, axis, -span.start, span.stop - x.dims[axis])
+
+
+def pad(layers: Layers, x: Tensor, axis: int, before: int, after: int) -> Tensor:
+    """Zeros on both sides of H or W. A negative amount crops."""
+    x = crop(layers, x, axis, range(max(-before, 0), x.dims[axis] - max(-after, 0)))
+    before, after = max(before, 0), max(after, 0)
+    if x.dims[axis] == 1 and max(before, after) > _THIN and layers.limits.slice:
+        x = _extend_row(layers, x, axis, max(before, after), at_end=after >= before)
+        before, after = (before, 0) if after >= before else (0, after)
+    return _shift(layers, x, axis, before, after)
+
+
+def _extend_row(layers: Layers, x: Tensor, axis: int, zeros: int, at_end: bool) -> Tensor:
+    """Pads one zero, then stretches row and zeros alike and drops the row's copies."""
+    x = _shift(layers, x, axis, int(not at_end), int(at_end))
+    while (have := x.dims[axis] - 1) < zeros:
+        times = min(layers.limits.resize_nearest, ceil_div(zeros, have))
+        kept, x = min(zeros, have * times), stretch(layers, x, axis, times)
+        start = times - 1 if at_end else have * times - kept
+        x = crop(layers, x, axis, range(start, start + kept + 1))
+    return x
+
+
+def _shift(layers: Layers, x: Tensor, axis: int, before: int, after: int) -> Tensor:
+    """Pads, or with negative amounts crops, by depthwise Convs with a single tap of 1."""
+    while before or after:
+        layers.require_finite()
+        reach = _reach(layers, x, axis, abs(before) + abs(after))
+        first = min(abs(before), reach)
+        last = min(abs(after), reach - first)
+        if before > 0 or after > 0:
+            window, tap = Window(reach + 1, before=reach, after=reach), last
+            before, after = before - first, after - last
+        else:
+            window, tap = Window(reach + 1), first
+            before, after = before + first, after + last
+        x = apply(layers, x, Kernel.depthwise(x.dims[C], np.eye(reach + 1)[tap], along(axis, window)))
+    return x
+
+
+def _reach(layers: Layers, x: Tensor, axis: int, wanted: int) -> int:
+    """How far one Conv pads: less than it could, if the buffer then holds all the channels."""
+    most = min(wanted, layers.limits.conv_kernel - 1)
+    for channels, least in ((x.dims[C], min(most, _THIN)), (ATOM, 1)):
+        for reach in range(most, least - 1, -1):
+            if fits(layers.limits, channels, x.dims[W], along(axis, Window(reach + 1, before=reach, after=reach))):
+                return reach
+    return 1
+
+
+def stretch(layers: Layers, x: Tensor, axis: int, times: int) -> Tensor:
+    """Each row or column `times` over."""
+    length, limit = x.dims[axis] * times, layers.limits.resize_nearest
+    factors = _factors(times, limit)
+    while not factors:  # only a single row gets here, and any surplus of it can be cropped
+        factors = _factors(times := times + 1, limit)
+    for factor in factors:
+        x = resize(layers, x, axis, factor, "nearest")
+    return crop(layers, x, axis, range(length))
+
+
+def resize(layers: Layers, x: Tensor, axis: int, factor: int, mode: str) -> Tensor:
+    scales = np.array([factor if k == axis else 1 for k in (N, C, H, W)], np.float32)
+    if mode == "linear":
+        return layers.add("Resize", x, None, scales, mode=mode, coordinate_transformation_mode="half_pixel")
+    rule = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return layers.add("Resize", x, None, scales, mode=mode, **rule)
+
+
+def join(layers: Layers, parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Concat, which DLA has only along C."""
+    if axis == C or len(parts) == 1:
+        return layers.concat(parts)
+    lengths = [part.dims[axis] for part in parts]
+    total = sum(lengths)
+    gap = total if len(parts) > _FEW_RUNS else max((total - length for length in lengths if length > 1), default=0)
+    if layers.limits.shuffle and (gap > _WIDEST_GAP or not layers.finite):
+        return _swap(layers, layers.concat([_swap(layers, part, axis) for part in parts]), axis)
+    return _join_padded(layers, parts, axis, in_pairs=len(parts) > _FEW_RUNS)
+
+
+def _join_padded(layers: Layers, parts: Sequence[Tensor], axis: int, in_pairs: bool) -> Tensor:
+    if in_pairs and len(parts) > 2:
+        half = len(parts) // 2
+        parts = [_join_padded(layers, side, axis, in_pairs) for side in (parts[:half], parts[half:])]
+    ends = np.cumsum([part.dims[axis] for part in parts]).tolist()
+    return layers.sum(
+        [pad(layers, part, axis, end - part.dims[axis], ends[-1] - end) for part, end in zip(parts, ends, strict=True)]
+    )
+
+
+def _swap(layers: Layers, x: Tensor, axis: int) -> Tensor:
+    return layers.transpose(x, (N, H, C, W) if axis == H else (N, W, H, C))
+
+
+def _repeats(indices: Array) -> tuple[Array, int]:
+    """Shorter indices, and how many times in a row each of them comes."""
+    times = leading(indices == indices[0])
+    return (indices[::times], times) if np.array_equal(np.repeat(indices[::times], times), indices) else (indices, 1)
+
+
+def _factors(number: int, limit: int) -> list[int]:
+    """Factors of at most `limit` whose product is the number, or none if there are no such."""
+    factors = []
+    while (factor := largest_divisor(number, limit)) > 1:
+        factors.append(factor)
+        number //= factor
+    return factors if number == 1 else []

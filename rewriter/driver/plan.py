@@ -1,0 +1,108 @@
+"""Groups the rewritten nodes into regions, and finds the regions that do not pay."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from operators.base import Graph, Node, Tensor
+from rewriter.driver.emit import Emission
+from rewriter.targets import work
+from rewriter.targets.placement import Placement
+
+ISLAND = "on DLA it would be a small island between GPU layers"
+NO_GAIN = "on DLA it would leave no fewer layers on the GPU"
+
+
+class Cost(NamedTuple):
+    """What a rewrite is to reduce, in order of importance."""
+
+    gpu_macs: int
+    gpu_layers: int
+    doubtful: int
+    edge_layers: int
+
+
+def cost(nodes: Iterable[Node], placement: Placement) -> Cost:
+    on: dict[str, list[Node]] = {"gpu": [], "dla": [], "edge": [], "constant": []}
+    for node in nodes:
+        on[placement.device[node]].append(node)
+    doubtful = sum(placement.verdicts[node].tier == "C" for node in on["dla"])
+    return Cost(sum(map(work.macs, on["gpu"])), len(on["gpu"]), doubtful, len(on["edge"]))
+
+
+def unprofitable(emission: Emission, before: Placement, after: Placement) -> dict[Node, str]:
+    """The rewritten nodes that should stay as they were, and why."""
+    steps = Graph(emission.steps, emission.graph.inputs, emission.graph.outputs)
+    stay = [node for node in steps.nodes if node not in emission.rewritten]
+    computing = {node for node in stay if before.device[node] == "gpu"}
+    off_dla = {node for node in stay if before.device[node] != "dla"}
+    made: dict[Node, list[Node]] = {}
+    for layer in emission.graph.nodes:
+        made.setdefault(emission.made_for[layer.writes[0]], []).append(layer)
+    after_gpu, before_gpu = _reached(steps, computing)
+    consumers, results = steps.consumers(), set(steps.outputs)
+    dropped = {}
+    for region in _regions(steps, off_dla):
+        changed = [node for node in region if node in emission.rewritten]
+        if not changed:
+            continue
+        inside, written = set(region), {y for node in region for y in node.writes}
+        entering = {x for node in region for x in node.reads} - written
+        leaving = {y for y in written if y in results or not inside.issuperset(consumers.get(y, ()))}
+        old = cost(_spelled_out(region, before), before)
+        new = cost((layer for node in region for layer in made.get(node, ())), after)
+        # Where the model's own layers are all that is left of a region, no new island comes of it.
+        adds_layers = any(layer.writes[0] in emission.new for node in changed for layer in made.get(node, ()))
+        if (
+            adds_layers
+            and entering & after_gpu
+            and leaving & before_gpu
+            and work.is_small_island(region, entering | leaving)
+        ):
+            dropped |= dict.fromkeys(changed, ISLAND)
+        elif new >= old:
+            dropped |= dict.fromkeys(changed, NO_GAIN)
+    return dropped | {member: reason for node, reason in dropped.items() for member in _spelled_out([node], before)}
+
+
+def _spelled_out(nodes: Iterable[Node], placement: Placement) -> Iterator[Node]:
+    for node in nodes:
+        yield from [node] if node in placement.device else _spelled_out(node.members, placement)
+
+
+def _reached(graph: Graph, computing: set[Node]) -> tuple[set[Tensor], set[Tensor]]:
+    """The tensors that depend on a layer that computes on the GPU, and those that such a layer depends on."""
+    after: set[Tensor] = set()
+    for node in graph.nodes:
+        if node in computing or not after.isdisjoint(node.reads):
+            after.update(node.writes)
+    before: set[Tensor] = set()
+    for node in reversed(graph.nodes):
+        if node in computing or not before.isdisjoint(node.writes):
+            before.update(node.reads)
+    return after, before
+
+
+def _regions(graph: Graph, off_dla: set[Node]) -> list[list[Node]]:
+    """Connected nodes with the same number of trips to the GPU behind them: what could be one loadable."""
+    producers, trips, leader = graph.producers(), dict[Node, int](), dict[Node, Node]()
+
+    def leader_of(node: Node) -> Node:
+        while leader[node] is not node:
+            leader[node] = leader[leader[node]]
+            node = leader[node]
+        return node
+
+    for node in graph.nodes:
+        sources = [producers[x] for x in node.reads if x in producers]
+        trips[node] = max((trips[s] + (node in off_dla and s not in off_dla) for s in sources), default=0)
+        if node not in off_dla:
+            leader[node] = node
+            for source in sources:
+                if source not in off_dla and trips[source] == trips[node]:
+                    leader[leader_of(source)] = leader_of(node)
+    regions: dict[Node, list[Node]] = {}
+    for node in leader:
+        regions.setdefault(leader_of(node), []).append(node)
+    return list(regions.values())

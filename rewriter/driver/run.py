@@ -1,0 +1,85 @@
+"""The driver: recognise, plan, emit and fold for DLA, then the parser's rules for what stays on the GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from operators.base import Graph, Node
+from operators.views.layers import BATCH_IS_FIXED, Entry
+from rewriter.driver.emit import emit
+from rewriter.driver.entry import entry_for
+from rewriter.driver.fold import fold
+from rewriter.driver.legalise import legalise
+from rewriter.driver.plan import NO_GAIN, Cost, cost, unprofitable
+from rewriter.driver.policy import Outcome, Policy
+from rewriter.driver.recognise import recognise
+from rewriter.targets.dla import DlaTarget
+from rewriter.targets.placement import Placement, place
+from rewriter.targets.tensorrt import TensorRtTarget
+
+_CARRIES_DATA = "it carries data between DLA and a layer on the GPU"
+
+
+def run(graph: Graph, target: DlaTarget | TensorRtTarget, policy: Policy, opset: int) -> Outcome:
+    """Ends on a graph that it would leave as it is, so that rewriting a result changes nothing.
+
+    A round for DLA is kept only if it lowers the cost, and most models need one.
+    """
+    if isinstance(target, TensorRtTarget):
+        return legalise(graph, target, policy, opset)
+    while True:
+        moved = _move_to_dla(graph, target, policy)
+        legal = legalise(moved.graph, target.parser, policy, opset)
+        if legal.graph.nodes == graph.nodes:
+            return Outcome(legal.graph, moved.declined | legal.declined)
+        graph = legal.graph
+
+
+@dataclass
+class _Plan:
+    graph: Graph
+    cost: Cost
+    reasons: dict[Node, str]
+
+
+def _move_to_dla(graph: Graph, target: DlaTarget, policy: Policy) -> Outcome:
+    before = place(graph, target, pin=False)
+    if not (
+        before.gpu_layers or before.doubtful or any(not n.is_op("Reshape", "Transpose") for n in before.on("edge"))
+    ):
+        return Outcome(graph)
+    recognised = recognise(graph, policy)
+    entry = entry_for(recognised)
+    plan = _plan(graph, recognised, target, policy, entry, before)
+    if any(BATCH_IS_FIXED in reason or "batch" in reason for reason in plan.reasons.values()):
+        folded = _plan(graph, recognised, target, policy, replace(entry, batch=None), before)
+        plan = folded if folded.cost[:2] < plan.cost[:2] else plan
+    declined = {}
+    for node, reason in plan.reasons.items():
+        for part in (*node.members, node):
+            if reason and part.writes:
+                carries = reason == NO_GAIN and part.is_op("Reshape", "Transpose", "Cast")
+                declined.setdefault(part.writes[0], _CARRIES_DATA if carries else reason)
+    return Outcome(plan.graph, declined)
+
+
+def _plan(graph: Graph, recognised: Graph, target: DlaTarget, policy: Policy, entry: Entry, before: Placement) -> _Plan:
+    """Whether a node can go to DLA depends on the layouts before it, so the plan is an emission, on trial."""
+    old = cost(graph.nodes, before)
+    kept: dict[Node, str] = {}
+    while True:
+        emission = emit(recognised, target, policy, entry, kept)
+        dropped = emission.stuck
+        if not dropped:
+            emission.graph = fold(emission.graph, emission.new, lambda layer: target.verdict(layer).taken)
+            after = place(emission.graph, target, pin=False)
+            dropped = unprofitable(emission, before, after)
+        reasons = emission.declined | kept | dropped
+        if not emission.stuck and emission.rewritten.keys() <= dropped.keys():
+            return _Plan(graph, old, reasons)
+        if not dropped:
+            new = cost(emission.graph.nodes, after)
+            if new < old:
+                return _Plan(emission.graph, new, reasons)
+            return _Plan(graph, old, reasons | dict.fromkeys(emission.rewritten, NO_GAIN))
+        kept |= dropped
