@@ -1,0 +1,72 @@
+"""The HTML report, in a real browser."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from example import example
+
+from rewriter import rewrite
+
+BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --window-size=1200,900"  # noqa: E501
+ODD_NAME = '</script><img src=x onerror="document.title=1">&amp;'
+
+# Uses the page as a reader would, and leaves what it saw in the title.
+READER = """<script>
+const $ = (selector) => document.querySelector(selector);
+const names = () => [...document.querySelectorAll("#rows .name")].map((cell) => cell.textContent);
+const set = (selector, value) => { $(selector).value = value; $(selector).dispatchEvent(new Event("input")); };
+const widths = (side) => [...$(`.strip[data-side=${side}]`).children].map((part) => part.offsetWidth);
+const seen = {all: names(), images: document.images.length, byLayers: widths("before")};
+seen.colours = ["dla", "gpu"].map((kind) => getComputedStyle($(`.strip .${kind}`)).backgroundColor);
+seen.loadables = ["before", "after"].map((side) =>
+  new Set([...document.querySelectorAll(`.strip[data-side=${side}] b`)].map((label) => label.textContent)).size);
+set("#search", "HARDSWISH down"); seen.searched = names(); seen.row = $("#rows tr").textContent;
+set("#search", ""); set("#kind", "gpu"); seen.refused = names();
+set("#side", "after"); seen.refusedAfter = names();
+$(".strip[data-side=before] .gpu").click(); seen.clicked = names();
+$("#by-work").click(); seen.byWork = widths("before");
+document.title = JSON.stringify(seen);
+</script>"""
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    model = example()
+    model.graph.node[1].name = ODD_NAME
+    path = tmp_path_factory.mktemp("html") / "report.html"
+    return rewrite(model, reports=[path]), path
+
+
+def test_the_page_needs_nothing_from_elsewhere(page):
+    text = page[1].read_text("utf-8")
+    assert not re.search(r"<link|<img|<script[^>]* src|@import|url\(|https?://", text)
+    assert "logits" in text.partition('id="numbers"')[2]
+
+
+@pytest.mark.skipif(not BROWSER, reason="needs Chromium on PATH")
+def test_a_reader_can_see_search_and_filter(page, tmp_path):
+    report, path = page
+    read = tmp_path / "read.html"
+    read.write_text(path.read_text("utf-8").replace("</body>", f"{READER}</body>"), "utf-8")
+    as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    command = [BROWSER, *FLAGS.split(), *as_root, f"--user-data-dir={tmp_path}/profile", "--dump-dom", read.as_uri()]
+    dom = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
+    seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", dom)[1]))
+
+    assert seen["all"] == [layer.name for layer in report.before.nodes]
+    assert seen["images"] == 0
+    assert len(set(seen["colours"])) == 2
+    assert seen["loadables"] == [report.before.loadables, 1]
+    assert min(seen["byLayers"]) > 0
+    assert seen["byWork"][1] == 0  # the HardSwish has no MACs
+    assert seen["searched"] == ["down_act"]
+    assert "DLA has no such layer" in seen["row"]
+    assert len(seen["refused"]) == report.before.gpu_layers
+    assert seen["refusedAfter"] == []
+    assert seen["clicked"] == [ODD_NAME]
