@@ -88,9 +88,9 @@ def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
 
     progress("Rewriting")
     outcome = run(prepared.graph, target, policy, target.opset_for(prepared.opset))
-    rewrites = findings.rewrites(before, outcome.graph)
     model = board.after_rewrite(prepared.with_graph(outcome.graph))
     after = _survey(model.graph, target, pin=True)
+    rewrites = findings.rewrites(before, after)
     report = Report(
         kind=kind,
         passed=True,

@@ -73,22 +73,25 @@ def _layer(node: Node, verdict: Verdict, device: Device, loadable: int | None) -
     )
 
 
-def rewrites(before: Survey, after: Graph) -> tuple[Rewrite, ...]:
-    """The nodes of the original that are gone or changed. One that is taken and comes out as itself is neither."""
-    kept = {node.label for node in after.nodes if node.origin is None}
-    made: dict[str, list[Node]] = {}
-    for node in after.nodes:
-        if node.origin:
-            made.setdefault(node.origin.node, []).append(node)
+def rewrites(before: Survey, after: Survey) -> tuple[Rewrite, ...]:
+    """The nodes of the original that had to change. One that was fine does not count for taking in a neighbour."""
+    heirs: dict[str, list[Node]] = {}
+    for node, layer in after.layers.items():
+        heirs.setdefault(layer.origin or layer.name, []).append(node)
     found = []
-    for node, layer in before.layers.items():
-        new = made.get(layer.name, [])
-        is_fine = layer.verdict == "taken" and layer.tier != "C"
-        if (layer.name in kept and not new) or (is_fine and any(part.op == node.op for part in new)):
-            continue
-        operators = dict.fromkeys(name for part in new if part.origin for name in part.origin.operators)
-        found.append(Rewrite(node=layer.name, op=node.op, operators=tuple(operators), layers=len(new)))
+    for layer in before.layers.values():
+        nodes = heirs.get(layer.name, [])
+        if not _is_unchanged(layer, [after.layers[node] for node in nodes]):
+            operators = dict.fromkeys(name for node in nodes if node.origin for name in node.origin.operators)
+            found.append(Rewrite(node=layer.name, op=layer.op, operators=tuple(operators), layers=len(nodes)))
     return tuple(found)
+
+
+def _is_unchanged(layer: Layer, heirs: list[Layer]) -> bool:
+    alike = [heir for heir in heirs if (heir.op, heir.verdict) == (layer.op, layer.verdict)]
+    if layer.verdict == "taken" and layer.tier != "C":
+        return bool(alike) or not heirs
+    return any(len(heirs) == 1 or heir.origin is None for heir in alike)
 
 
 def approximations(graph: Graph) -> tuple[Approximation, ...]:
@@ -104,11 +107,11 @@ def approximations(graph: Graph) -> tuple[Approximation, ...]:
 
 
 def leftovers(after: Survey, reasons: Mapping[Tensor, str], with_edges: bool) -> tuple[Leftover, ...]:
-    """What the target does not take, grouped by reason, the largest group first."""
+    """What the target does not take, grouped by reason, what the user can act on first."""
     groups: dict[tuple[str, str, str], list[Layer]] = {}
     for node, layer in after.layers.items():
         if (layer.device == "gpu" and layer.reason) or (layer.device == "edge" and with_edges):
-            declined = reasons.get(node.writes[0], "") if node.writes else ""
+            declined = reasons.get(node.writes[0], "") if node.writes and layer.verdict != "taken" else ""
             groups.setdefault((layer.reason, declined, layer.remedy), []).append(layer)
     return tuple(
         Leftover(
@@ -118,5 +121,10 @@ def leftovers(after: Survey, reasons: Mapping[Tensor, str], with_edges: bool) ->
             remedy=remedy,
             nodes=tuple(layer.name for layer in layers),
         )
-        for (reason, declined, remedy), layers in sorted(groups.items(), key=lambda group: -len(group[1]))
+        for (reason, declined, remedy), layers in sorted(groups.items(), key=lambda group: _rank(group[1]))
     )
+
+
+def _rank(layers: list[Layer]) -> tuple[bool, int]:
+    """Pinned layers, and new ones that carry data to the GPU, are only there because of the others."""
+    return all(layer.verdict == "taken" or layer.origin for layer in layers), -len(layers)

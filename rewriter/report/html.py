@@ -82,8 +82,8 @@ def _rows(report: Report, side: str, prediction: Prediction) -> Iterator[list[st
     story = {name: f"Not rewritten: {left.declined}" for left in report.left if left.declined for name in left.nodes}
     if side == "before":
         for item in report.rewrites:
-            made = f"{' › '.join(item.operators)}: {counted(item.layers, 'layer')}"  # noqa: RUF001
-            story[item.node] = made if item.layers else "merged away"
+            size = f", into {counted(item.layers, 'layer')}" if item.layers else ""
+            story[item.node] = wording.means(item) + size
     for layer in _shown(prediction):
         place = f"loadable {layer.loadable}, tier {layer.tier}" if layer.loadable else ""
         reason = ". ".join(filter(None, (layer.reason, layer.remedy)))

@@ -1,7 +1,7 @@
 """The summary of a rewrite, which fits one screen, and the plan that `check` shows."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.table import Table
@@ -9,17 +9,17 @@ from rich.text import Text
 
 from rewriter.board import summary
 from rewriter.report import wording
-from rewriter.report.console import Row, console, counted, ruled_table, show_line, show_rows, show_table, text
-from rewriter.results import Layer, Leftover, Report
+from rewriter.report.console import Row, console, ruled_table, show_line, show_rows, show_table, text
+from rewriter.results import Layer, Report
 
-_MOST_KINDS, _MOST_GROUPS, _MOST_NOTICES = 8, 4, 6
+_MOST_KINDS, _MOST_GROUPS, _MOST_NOTICES = 6, 4, 6
 
 
 def show_rewrite(report: Report, retry: str | None = None) -> None:
     """`retry` is a command that may get past a failed check."""
     out = console()
     _show_head(out, report)
-    rows = [*_changes(report), *_left(report.left, _MOST_GROUPS), *_notices(report), *_numbers(report), *_build(report)]
+    rows = [*_changes(report), *_left_in_brief(report), *_notices(report), *_numbers(report), *_build(report)]
     said = {line for _, _, line in rows}
     show_rows(out, [*rows, *(("Failed", "red", line) for line in report.failures.values() if line not in said)])
     out.print()
@@ -37,7 +37,7 @@ def show_check(report: Report, rewrite: str) -> None:
     if refused := _refused(report):
         show_table(out, refused)
         out.print()
-    if rows := [*_approximations(report), *_left(report.left, None), *_notices(report), *_build(report)]:
+    if rows := [*_approximations(report), *_left(report), *_notices(report), *_build(report)]:
         show_rows(out, rows)
         out.print()
     style = "bold green" if report.passed else "bold red"
@@ -71,15 +71,21 @@ def _changes(report: Report) -> Iterator[Row]:
 
 def _approximations(report: Report) -> Iterator[Row]:
     for used in report.approximations:
-        yield "Approximate", "", f"{used.operator} in {counted(len(used.nodes), 'node')}: {wording.accuracy(used)}"
+        yield "Approximate", "", f"{used.operator}: {wording.accuracy(used)}"
 
 
-def _left(groups: Sequence[Leftover], most: int | None) -> Iterator[Row]:
-    for left in groups[:most]:
-        which = f"{wording.tally(left.ops, _MOST_KINDS)} ({wording.sample(left.nodes)})"
-        yield "Left", "yellow", f"{which}: {wording.why_left(left)}"
-    if most and (rest := sum((Counter(left.ops) for left in groups[most:]), Counter[str]())):
-        yield "Left", "yellow", f"{wording.tally(rest, _MOST_KINDS)}: `onnx-rewrite check` gives every reason."
+def _left_in_brief(report: Report) -> Iterator[Row]:
+    groups = wording.by_cause(report.left)
+    for left in groups[:_MOST_GROUPS]:
+        name = f" ({left.nodes[0]})" if len(left.nodes) == 1 else ""
+        yield "Left", "yellow", f"{wording.tally(left.ops, _MOST_KINDS)}{name}: {wording.why_left(left)}"
+    if rest := sum((Counter(left.ops) for left in groups[_MOST_GROUPS:]), Counter[str]()):
+        yield "Left", "yellow", f"{wording.tally(rest, _MOST_KINDS)}: `onnx-rewrite check` says why."
+
+
+def _left(report: Report) -> Iterator[Row]:
+    for left in report.left:
+        yield "Left", "yellow", f"{wording.tally(left.ops)} ({wording.sample(left.nodes)}): {wording.why_left(left)}"
 
 
 def _notices(report: Report) -> Iterator[Row]:
@@ -114,7 +120,7 @@ def _refused(report: Report) -> Table | None:
 
     def fate(layer: Layer) -> str:
         if item := rewrites.get(layer.name):
-            return f"by {item.operators[0]}" if item.operators else "merged away"
+            return wording.means(item)
         return "an edge layer" if layer.name in edge else "no"
 
     groups: dict[tuple[str, str, str], list[str]] = {}

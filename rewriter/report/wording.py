@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from rewriter.report.console import counted
-from rewriter.results import Approximation, Leftover, Prediction, Report
+from rewriter.results import Approximation, Leftover, Prediction, Report, Rewrite
 
 _DEVICES = {"dla-orin": "Orin's DLA", "dla-xavier": "Xavier's DLA"}
 
@@ -15,7 +16,7 @@ def is_dla(report: Report) -> bool:
 
 def target(report: Report) -> str:
     name = f"{_DEVICES[report.target]} with TensorRT" if is_dla(report) else "TensorRT"
-    assumed = " (assumed: --trt-version or --jetpack sets it)" if report.version_assumed else ""
+    assumed = " (assumed; see --jetpack)" if report.version_assumed else ""
     return f"{name} {report.trt_version}{assumed}"
 
 
@@ -63,11 +64,32 @@ def sample(names: Sequence[str]) -> str:
     return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
+def means(rewrite: Rewrite) -> str:
+    """How a node was rewritten."""
+    if rewrite.operators:
+        return f"by {rewrite.operators[0]}"
+    return "in another form" if rewrite.layers else "merged away"
+
+
 def accuracy(used: Approximation) -> str:
-    return f"{used.measure} error {used.fp32_error:.0e}, in FP16 {used.fp16_error:.0e}; range: {used.range}"
+    return f"error {used.fp32_error:.0e} ({used.fp16_error:.0e} in FP16) for {used.range}"
 
 
 def why_left(left: Leftover) -> str:
     declined = left.declined if left.declined != left.reason else ""
     parts = (left.reason, declined and f"Not rewritten: {declined}", left.remedy and f"Remedy: {left.remedy}")
     return ". ".join(part.rstrip(".") for part in parts if part) + "."
+
+
+def by_cause(groups: Iterable[Leftover]) -> list[Leftover]:
+    """Fewer groups, for a summary: those that were declined alike become one, which gives only that cause."""
+    alike: dict[tuple[str, str], list[Leftover]] = {}
+    for left in groups:
+        alike.setdefault((left.declined or left.reason, left.remedy), []).append(left)
+    return [parts[0] if len(parts) == 1 else _merged(parts) for parts in alike.values()]
+
+
+def _merged(parts: Sequence[Leftover]) -> Leftover:
+    ops = sum((Counter(part.ops) for part in parts), Counter[str]())
+    nodes = tuple(name for part in parts for name in part.nodes)
+    return replace(parts[0], ops=ops, nodes=nodes, reason=parts[0].declined or parts[0].reason)
