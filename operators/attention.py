@@ -40,9 +40,22 @@ class Mask(NamedTuple):
     """One mask of a recognised Softmax."""
 
     tensor: Tensor  # booleans, or values to add
-    lowest: float  # what a hidden score becomes, or has added
+    fill: float  # what a hidden score becomes, or has added
     hides: bool = False  # whether true means hidden
     views: tuple[Node, ...] = ()  # Reshape and the like, on its way to the scores
+
+    @property
+    def is_infinite(self) -> bool:
+        return self.fill == -math.inf
+
+
+def fill_of(given: Tensor) -> float:
+    """What a mask adds to a score that it hides: -inf, unless its values or their range show otherwise."""
+    if given.dtype == TensorProto.BOOL:
+        return -math.inf
+    if given.is_constant:
+        return float(given.array[given.array <= MASKED].max(initial=-math.inf))
+    return bounds.proven(given)[0]
 
 
 def _parts(b: Builder, given: Tensor, like: Tensor) -> list[Tensor]:
@@ -64,26 +77,35 @@ def _viewed(b: Builder, x: Tensor, views: Sequence[Node]) -> Tensor:
 
 
 def masked_softmax(b: Builder, scores: Tensor, masks: Sequence[Mask], axis: int) -> tuple[Tensor, Tensor]:
-    """The weights, which are equal along a row that is hidden throughout, and 0 for each such row, else 1."""
-    keep, biases = b.constant(np.ones([1] * scores.rank), scores), []
+    """The weights, and for each row 0 if -inf hides all of it, else 1.
+
+    A row that is hidden throughout has equal weights, as it has after adding -3e38.
+    """
+    keep = possible = b.constant(np.ones([1] * scores.rank), scores)
+    biases = []
     for given in masks:
         kept, *added = _parts(b, given.tensor, scores)
         kept = _viewed(b, 1 - kept if given.hides else kept, given.views)
-        keep = b.unsqueeze(kept, *range(keep.rank - kept.rank)) if is_filled_with(keep, 1) else keep * kept
+        keep, possible = _both(b, keep, kept), _both(b, possible, kept) if given.is_infinite else possible
         biases += [_viewed(b, bias, given.views) for bias in added if not is_filled_with(bias, 0)]
         if given.tensor.is_constant and added:
-            _require_even_hidden_rows(_viewed(b, given.tensor, given.views).array, axis - scores.rank)
-    alive, shift = b.max(keep, [axis]), keep * -MASKED + MASKED
+            _require_even_hidden_rows(_viewed(b, given.tensor, given.views).array, axis - scores.rank, given.fill)
+    shift = keep * -MASKED + MASKED
+    if len({given.is_infinite for given in masks}) > 1:  # -inf must stay below -3e38
+        shift = shift + (possible * (-MASKED / 2) + MASKED / 2)
     for bias in biases:
         shift = shift + bias * keep
-    masked = affine(finite(scores), None if is_filled_with(alive, 1) else keep, shift)
-    return b.op("Softmax", masked, axis=axis), alive
+    masked = affine(finite(scores), None if is_filled_with(b.max(keep, [axis]), 1) else keep, shift)
+    return b.op("Softmax", masked, axis=axis), b.max(possible, [axis])
 
 
-def _require_even_hidden_rows(values: Array, axis: int) -> None:
-    values = values.reshape((1,) * (-axis - values.ndim) + values.shape)
-    low, high = values.min(axis).astype(np.float64), values.max(axis).astype(np.float64)
-    is_even = (high > MASKED) | ((low == high) & (high <= _ABSORBING))
+def _both(b: Builder, keep: Tensor, kept: Tensor) -> Tensor:
+    return b.unsqueeze(kept, *range(keep.rank - kept.rank)) if is_filled_with(keep, 1) else keep * kept
+
+
+def _require_even_hidden_rows(values: Array, axis: int, fill: float) -> None:
+    values = values.astype(np.float64).reshape((1,) * (-axis - values.ndim) + values.shape)
+    is_even = (values.max(axis) > MASKED) | ((values == fill).all(axis) & (fill <= _ABSORBING))
     require(is_even.all(), "its mask hides a whole row, but by values that leave its scores unequal")
 
 
@@ -107,19 +129,21 @@ class MaskedSoftmax(Decomposition):
         rows = Input((4, 4), np.bool_, values=np.tri(4, k=-1, dtype=np.bool_))
         yield graph("float", f"{added}  y = Softmax(s)", _causal(-np.inf))
         yield graph("float", f"{added}  y = Softmax(s)", np.minimum(_causal(-3e38), floats(-3e38, 0, -1, -2)[:, None]))
-        yield graph("float", f"{added}  y = Softmax(s)", _causal(-3e38) - np.float32(1e5)).declined("whole row")
         yield graph("float", f"{added}  {guard}", Input((4, 4), values=np.where(np.tri(4, k=-1), 0.5, -np.inf)))
         yield graph("bool", f"a = Where(m, zero, low)  s = Add(x, a)  {guard}", rows)
         yield graph("bool", f"a = Where(m, zero, low)  t = Transpose(a)  s = Add(x, t)  {guard}", rows)
+        padding = "big = Constant<value_float=-3e38>()  t = Transpose(m)  w = Where(t, x, big)"
+        yield graph("bool", f"{padding}  a = Where(m, zero, low)  s = Add(w, a)  {guard}", rows)
         yield graph("bool", "s = Where(m, low, x)  y = Softmax(s)", rows)
-        yield graph("float", f"{added}  y = Softmax(s)", np.full((4, 4), -np.inf, np.float32)).declined("NaN")
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
-        x, empty_rows = real(node.inputs[0]), node["empty_rows"]
+        x = real(node.inputs[0])
         masks = [given._replace(tensor=tensor) for given, tensor in zip(node["masks"], node.inputs[1:], strict=True)]
         weights, alive = masked_softmax(b, b.expand(x, node.outputs[0].dims), masks, node["axis"])
-        require(empty_rows != "NaN" or not alive.is_constant or alive.array.all(), "a row is all -inf, and gives NaN")
-        return affine(weights, alive, None) if empty_rows == "zero" else weights
+        if node["guarded"]:
+            return affine(weights, alive, None)
+        require(not alive.is_constant or alive.array.all(), "a row is all -inf, and gives NaN")
+        return weights
 
 
 class Attention(Decomposition):
@@ -138,7 +162,7 @@ class Attention(Decomposition):
             Case([q, k, k, None, None, None, ints(4)], is_causal=1).at_opset(24),
         ):
             yield case.using(all_dla=True)
-        yield Case([q, k, k]).declined("--all-dla")
+        yield Case([q, k, k]).using(all_dla=False).declined("--all-dla")
 
     def reconstruct(self, node: Node, b: Builder) -> list[Tensor | None]:
         q, k, v = (
@@ -156,7 +180,7 @@ class Attention(Decomposition):
         if (cap := node["softcap"]) > 0:
             capped = b.tanh(scaled(raw, 1 / cap)) * cap
         masks = _masks(node, b, q.length(2), k.length(2), k.length(2) - new_keys)
-        weights, alive = masked_softmax(b, capped, [Mask(given, -math.inf) for given in masks], 3)
+        weights, alive = masked_softmax(b, capped, [Mask(given, fill_of(given)) for given in masks], 3)
         weights = affine(weights, alive, None)
         y = weights @ values
         if node.inputs[0].rank == 3:

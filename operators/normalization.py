@@ -31,7 +31,7 @@ _LEAST_DIVISOR = 2.0**-12  # with a lower first knot, Newton's steps would overf
 _NEGLIGIBLE = 2.0**-27  # far below FP16's smallest value
 _SLACK = 4  # the rough factor's square is within this of its aim, with room to spare
 
-_AT_ANY_SCALE = Approximation("any x", 1.5e-5, 2e-3, MIXED)
+_AT_ANY_SCALE = Approximation("any x", 3e-6, 2e-3, MIXED)
 
 
 def _count(x: Tensor, axes: Sequence[int]) -> int:
@@ -88,12 +88,16 @@ def unit_length(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return scaled(unit_rms(b, x, axes, 0), _count(x, axes) ** -0.5)
 
 
-def unit_sum(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """x / sum(abs(x)), and 0 where all of x is."""
-    count, floor = _count(finite(real(x)), axes), 2.0**-15
-    z = x * _rough_factor(b, b.max(b.op("Abs", x), axes), floor, 1)
-    z = z * _rough_factor(b, b.mean(b.op("Abs", z), axes), floor, 1)  # the first factor stops short for tiny values
-    return scaled(z * powers.reciprocal(b, b.mean(b.op("Abs", z), axes), _LEAST_DIVISOR, _SLACK), 1 / count)
+def unit_mean(b: Builder, x: Tensor, axes: Sequence[int], epsilon: float, guard: str | None) -> Tensor:
+    """x / guard(mean(abs(x)), epsilon), and 0 where all of x is."""
+    count, floor = _count(finite(real(x)), axes), max(epsilon, 2.0**-15)
+    require(count <= FP16_MAX / 2, f"one of its {count} values may be more times their mean than FP16 holds")
+    rough = _rough_factor(b, b.mean(b.op("Abs", x), axes), floor, 1)
+    z = x * rough
+    size = b.mean(b.op("Abs", z), axes)
+    if guard and epsilon >= _NEGLIGIBLE:
+        size = b.op(guard, size, scaled(rough, epsilon))
+    return z * powers.reciprocal(b, size, max(epsilon / floor / _SLACK, _LEAST_DIVISOR), _SLACK)
 
 
 def _per_channel(b: Builder, parameter: Tensor, rank: int) -> Tensor:
@@ -192,6 +196,7 @@ class MeanVarianceNormalization(Decomposition):
 class LpNormalization(Decomposition):
     """RMSNormalization(x) / sqrt(n), or for p = 1, z * Reciprocal(sum(abs(z)))"""
 
+    domains = ("", SPELLED_OUT)
     approximation = Approximation("any x", 1.3e-5, 2e-3, MIXED)
 
     def generate(self) -> Iterator[Case]:
@@ -199,11 +204,15 @@ class LpNormalization(Decomposition):
             yield Case([(2, 16)], p=p)
             yield Case([Input((1, 8, 3, 3), range=(-3000, 3000))], p=p, axis=1)
             yield Case([Input((2, 2), values=floats(0, 0, 3, -4))], p=p)
+        yield _spelled("a = Relu(x)  m = ReduceMean<axes=[-1]>(a)  e = Add(m, eps)  y = Div(a, e)")
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
-        x, axis = node.inputs[0], node.axis()
+        x, axes = node.inputs[0], node.get("axes") or [node.axis()]
         require(node["p"] in (1, 2), f"p is {node['p']}, not 1 or 2")
-        return (unit_sum if node["p"] == 1 else unit_length)(b, x, [axis])
+        if node["p"] == 2:
+            return unit_length(b, x, axes)
+        unit = unit_mean(b, x, axes, node.get("epsilon", 0), node.get("guard"))
+        return affine(scaled(unit, node.get("gain", 1 / _count(x, axes))), node.optional(1), None)
 
 
 class ReduceL2(Decomposition):

@@ -53,6 +53,7 @@ FORMS = {
         "RMSNormalization",
         "n = ReduceL2<axes=[1]>(x)  c = Clip(n, three)  size = Shape(x)  e = Expand(c, size)  y = Div(x, e)",
     ),
+    "normalize, p = 1": ("LpNormalization", "a = Abs(x)  t = ReduceSum(a, last)  e = Add(t, half)  y = Div(x, e)"),
     "l2_normalize": (
         "RMSNormalization",
         "s = Mul(x, x)  t = ReduceSum(s, last)  e = Max(t, twenty)  r = Sqrt(e)  i = Div(one, r)  y = Mul(x, i)",
@@ -63,6 +64,7 @@ NEAR_MISSES = {
     "another gate": f"{ERF}  t = Relu(x)  p = Mul(t, s)  y = Mul(p, half)",
     "an early threshold": "s = Softplus(x)  g = Greater(x, two)  y = Where(g, x, s)",
     "another numerator": f"{ROOT}  y = Div(x, r)",
+    "a signed sum": "t = ReduceSum(x, last)  e = Add(t, half)  y = Div(x, e)",
     "no root": f"{VARIANCE}  e = Add(v, eps)  y = Div(d, e)",
     "a dropped axis": f"{CENTRED}  v = ReduceMean<axes=[2], keepdims=0>(s)  r = Sqrt(v)  y = Div(d, r)",
     "the mean added": f"{ROOT}  i = Reciprocal(r)  p = Mul(x, i)  q = Mul(m, i)  c = Add(bias, q)  y = Add(p, c)",
@@ -108,3 +110,11 @@ def test_what_others_use_stays_outside_the_form():
 
 def test_exact_leaves_approximate_forms_spelled_out():
     assert not any(node.members for node in recognised(build(FORMS["gelu"][1]), exact=True))
+
+
+@pytest.mark.parametrize(("row", "stand_in"), [(0, True), (-3e38, True), (-1e5, False), (-np.inf, False)])
+def test_a_finite_mask_stands_in_only_where_a_hidden_row_stays_the_same(row, stand_in):
+    mask = np.triu(np.full((6, 6), -np.inf, np.float32), 1)
+    mask[2] = row
+    built = model("(float[1,6,6] x) => (float[1,6,6] y) { s = Add(x, mask)  y = Softmax(s) }", mask=mask)
+    assert bool(rewrite(built, verify=False).approximations) == stand_in

@@ -8,7 +8,7 @@ from rewriter.driver.recognise.index import Index
 
 __all__ = ["recognise"]
 
-_FINDERS = (curves.find, curves.find_shortcut, norms.find, softmax.find_masked, softmax.find_quotient)
+_FINDERS = (curves.find, curves.find_shortcut, softmax.find_masked, softmax.find_quotient, norms.find)
 
 
 def recognise(graph: Graph, policy: Policy) -> Graph:

@@ -1,25 +1,27 @@
-"""Norms spelled out as a tensor, centred or not, over the root of its mean square."""
+"""Norms spelled out as a tensor, centred or not, over the root of its mean square or over its mean magnitude."""
 
 import math
 from dataclasses import dataclass
 
-from operators.base import ABSENT, Node, Tensor, require
+from operators.base import ABSENT, Node, Tensor, bounds, require
 from operators.terms import reduced_axes
 from rewriter.driver.recognise.index import Index, Product, scalar
 
 _MEANS = ("ReduceMean", "GlobalAveragePool")
+_POWERS_SUMMED = {"ReduceL1": 1, "ReduceL2": 2, "ReduceSumSquare": 2}
 _RESHAPES = ("Reshape", "Unsqueeze")
 
 
 @dataclass
 class _Spread:
-    """factor * guard(rms(x), epsilon). The guard is Add or Max after the root, or None for an Add under it."""
+    """factor * guard(mean(abs(x) ** p) ** (1 / p), epsilon)"""
 
     x: Tensor
     axes: list[int]
+    p: int
     factor: float
     epsilon: float = 0
-    guard: str | None = None
+    guard: str | None = None  # Add or Max after the root, or None for an Add under it
 
 
 def find(end: Node, index: Index) -> Node | None:
@@ -30,8 +32,11 @@ def find(end: Node, index: Index) -> Node | None:
     for divisor, power in index.product(end.outputs[0]).powers.items():
         if spread := _spread(divisor, -power, index):
             product = index.product(end.outputs[0], whole=[spread.x, divisor])
-            del product.powers[divisor]
-            centred = _centred(spread.x, spread.axes, index)
+            if spread.x not in product.powers and (magnitude := index.maker(spread.x, "Abs")):
+                spread.x = index.source(magnitude.inputs[0])
+                product = index.product(end.outputs[0], whole=[spread.x, divisor])
+            require(product.powers.pop(divisor, 0) == power, "it does not divide by the spread")
+            centred = _centred(spread.x, spread.axes, index) if spread.p == 2 else None
             for top in product.powers:
                 if top is spread.x or (centred and _centred(top, spread.axes, index) is centred):
                     require(product.powers.pop(top) == 1, "it is not linear in its input")
@@ -52,6 +57,7 @@ def _find_distributed(end: Node, index: Index) -> Node | None:
         return None
     for divisor, power in index.product(varying[0][0]).powers.items():
         if (spread := _spread(divisor, -power, index)) and (x := _centred(spread.x, spread.axes, index)):
+            require(spread.p == 2, "it is no variance")
             top, low = (index.product(term, whole=[x, divisor]) for term, _ in varying)
             top.gain, low.gain = top.gain * varying[0][1], low.gain * varying[1][1]
             top, low = (top, low) if x in top.powers else (low, top)
@@ -67,9 +73,12 @@ def _norm(end: Node, index: Index, spread: _Spread, centred: Tensor | None, rest
     scales, gain = list(rest.powers), rest.gain / spread.factor
     require(list(rest.powers.values()) in ([], [1]) and all(s.is_constant for s in scales), "it has other factors")
     require(spread.x.shape == end.outputs[0].shape, "it broadcasts its input")
-    op, x = ("LayerNormalization", centred) if centred else ("RMSNormalization", spread.x)
+    op = "LpNormalization" if spread.p == 1 else "LayerNormalization" if centred else "RMSNormalization"
+    x = centred or spread.x
     operands = [x, *(scales or [ABSENT] * len(bias)), *bias]
-    return index.form(op, operands, end, axes=spread.axes, epsilon=spread.epsilon, guard=spread.guard, gain=gain)
+    return index.form(
+        op, operands, end, axes=spread.axes, p=spread.p, epsilon=spread.epsilon, guard=spread.guard, gain=gain
+    )
 
 
 def _spread(tensor: Tensor, power: float, index: Index) -> _Spread | None:
@@ -87,7 +96,7 @@ def _spread(tensor: Tensor, power: float, index: Index) -> _Spread | None:
     outer_gain, seen, outer_power = _single_factor(tensor, index)
     # PyTorch puts the reduced axes back between two scalings.
     inner_gain, total, inner_power = _single_factor(index.source(seen, *_RESHAPES), index)
-    if (found := _mean_square(total, power * outer_power * inner_power, index)) is None:
+    if (found := _mean_power(total, power * outer_power * inner_power, index)) is None:
         return None
     if total.size != seen.size or not _lines_up(seen, found.x, found.axes) or min(outer_gain, inner_gain) <= 0:
         return None
@@ -105,23 +114,20 @@ def _single_factor(tensor: Tensor, index: Index) -> tuple[float, Tensor, float]:
     return (product.gain, *product.powers.popitem()) if len(product.powers) == 1 else (1, tensor, 1)
 
 
-def _mean_square(total: Tensor, power: float, index: Index) -> _Spread | None:
-    """What `total ** power` is, if it is a multiple of a root mean square."""
-    if (node := index.maker(total, "ReduceL2", "ReduceSumSquare", "ReduceSum", *_MEANS)) is None:
+def _mean_power(total: Tensor, power: float, index: Index) -> _Spread | None:
+    """What `total ** power` is, if it is a multiple of a root mean square or of a mean magnitude."""
+    if (node := index.maker(total, *_POWERS_SUMMED, "ReduceSum", *_MEANS)) is None:
         return None
-    x, axes = index.source(node.inputs[0]), _axes(node)
-    if power != (1 if node.op == "ReduceL2" else 0.5):
+    x, axes, p = index.source(node.inputs[0]), _axes(node), _POWERS_SUMMED.get(node.op)
+    if p is None and power == 0.5 and (square := index.maker(x, "Mul", "Pow")):
+        base, other = map(index.source, square.inputs)
+        if (base is other if square.op == "Mul" else scalar(other) == 2) and base.shape == x.shape:
+            x, p = base, 2
+    if p is None and bounds.proven(x)[0] >= 0:
+        p = 1
+    if p is None or power != (1 if node.op == "ReduceL2" else 1 / p):
         return None
-    if not node.is_op("ReduceL2", "ReduceSumSquare"):
-        square = index.maker(x, "Mul", "Pow")
-        if square is None:
-            return None
-        x, other = map(index.source, square.inputs)
-        if not (x is other if square.op == "Mul" else scalar(other) == 2) or x.shape != square.outputs[0].shape:
-            return None
-    if magnitude := index.maker(x, "Abs"):
-        x = index.source(magnitude.inputs[0])
-    return _Spread(x, axes, 1 if node.op in _MEANS else math.sqrt(math.prod(map(x.length, axes))))
+    return _Spread(x, axes, p, 1 if node.op in _MEANS else math.prod(map(x.length, axes)) ** (1 / p))
 
 
 def _centred(tensor: Tensor, axes: list[int], index: Index) -> Tensor | None:

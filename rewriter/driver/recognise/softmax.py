@@ -1,8 +1,6 @@
 """A Softmax behind attention masks, and one spelled out through Exp."""
 
-import math
-
-from operators.attention import MASKED, Mask
+from operators.attention import MASKED, Mask, fill_of
 from operators.base import Node, Tensor, bounds, require
 from operators.terms import is_filled_with, reduced_axes
 from rewriter.driver.recognise.index import Index, scalar
@@ -22,10 +20,8 @@ def find_masked(end: Node, index: Index) -> Node | None:
         scores, masks = peeled[0], masks + peeled[1]
     if not (masks or guarded) or not bounds.of(scores).finite:
         return None
-    infinite = [mask.lowest == -math.inf for mask in masks]
-    empty_rows = "zero" if guarded and any(infinite) else "NaN" if all(infinite) else "even"
     inputs = [scores, *(mask.tensor for mask in masks)]
-    return index.form("Softmax", inputs, end, axis=softmax.axis(), masks=masks, empty_rows=empty_rows)
+    return index.form("Softmax", inputs, end, axis=softmax.axis(), masks=masks, guarded=guarded)
 
 
 def find_quotient(end: Node, index: Index) -> Node | None:
@@ -89,4 +85,4 @@ def _additive(mask: Tensor, index: Index, views: tuple[Node, ...] = (), depth: i
             return _additive(node.inputs[0], index, views, depth + 1)
         if node.op != "Mul" and all(operand.is_constant for operand in node.reads[1:]):
             return _additive(node.inputs[0], index, (node, *views), depth + 1)
-    return [Mask(mask, bounds.proven(mask)[0], views=views)]
+    return [Mask(mask, fill_of(mask), views=views)]
