@@ -224,3 +224,38 @@ def test_help_imports_nothing_heavy():
     lines = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "--input-shape" in lines
     assert lines.splitlines()[-1] == "set()"
+
+
+def test_a_reader_that_leaves_early_does_not_turn_a_written_model_into_a_failure(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-c", "from rewriter.cli import main; main()", "in.onnx", "out.onnx", "--no-verify"]
+    done = subprocess.run(command, cwd=tmp_path, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stderr, (tmp_path / "out.onnx").exists()) == (0, b"", True)
+
+
+def test_dla_io_leaves_no_edge_layer_and_says_how_to_map(cli):
+    onnx.save(example(), "example.onnx")
+    run = cli("example.onnx", "out.onnx", "--dla-io", "--strict", "--report", "r.json", "--report", "r.html")
+    assert run.code == 0
+    assert "--allowGPUFallback" not in run.out
+    report = json.loads(Path("r.json").read_text())
+    assert (report["after"]["edge_layers"], report["dla_io"]["outputs"][0]["shape"]) == (0, [1, 10, 1, 1])
+    assert "outputs['logits'] =" in run.out
+    assert "dla_outputs" in Path("r.html").read_text("utf-8")
+
+
+def test_the_cache_is_written_with_the_model_or_not_at_all(cli):
+    np.save("real.npy", np.random.default_rng(0).standard_normal((4, 16, 8, 8), np.float32))
+    flags = ["out.onnx", "--int8", "--load-inputs", "real.npy", "--strict"]
+    assert cli("floor.onnx", *flags).code == 1
+    assert not list(Path().glob("out.*"))
+    assert "--calib=out.cache" in cli("in.onnx", *flags).out
+    assert sorted(path.name for path in Path().glob("out.*")) == ["out.cache", "out.onnx"]
+
+
+def test_a_quantised_model_is_pointed_to_int8(cli):
+    body = "q = QuantizeLinear(a, scale, zero)  b = DequantizeLinear(q, scale, zero)"
+    onnx.save(between_convs(body, scale=np.float32(0.05), zero=np.int8(0)), "qdq.onnx")
+    assert "--int8" in cli("qdq.onnx", "out.onnx", "--no-verify").out.partition("Numbers")[0]

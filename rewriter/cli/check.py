@@ -29,6 +29,7 @@ def command(args: list[str], /, model: Path, **settings: Any) -> None:
     with progress():
         report = check(model, **settings)
     result = model.with_name(f"{model.stem}.rewritten.onnx")
-    show_check(report, options.command_line([*args[1:], str(result)]))
+    place = next(index for index, word in enumerate(args[1:], 2) if Path(word) == model)
+    show_check(report, options.command_line([*args[1:place], str(result), *args[place:]]))
     if not report.passed:
         raise SystemExit(1)

@@ -1,5 +1,7 @@
 """onnx-rewrite IN.onnx OUT.onnx"""
 
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -42,4 +44,7 @@ def command(args: list[str], /, model: Path, output: Path, no_verify: bool, **se
         end = args.index("--") if "--" in args else len(args)
         show_rewrite(error.report, options.command_line([*args[:end], *skips, *args[end:]]) if skips else None)
         raise SystemExit(1) from None
-    show_rewrite(report)
+    try:
+        show_rewrite(report)
+    except (OSError, SystemExit):  # stdout is closed or full; the model is written, so the exit must stay 0
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

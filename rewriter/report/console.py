@@ -11,7 +11,9 @@ Row = tuple[str, str, str]  # a heading, its style, and a line
 
 
 def console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    out = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    out.width = max(out.width, 72)  # narrower, the tables would drop figures
+    return out
 
 
 def ruled_table() -> Table:

@@ -117,9 +117,10 @@ def _refused(report: Report) -> Table | None:
     """The refused layers of the original, by type, reason and fate."""
     rewrites = {item.node: item for item in report.rewrites}
     edge = {layer.name for layer in report.after.nodes if layer.device == "edge"}
+    left = {name for group in report.left for name in group.nodes}
 
     def fate(layer: Layer) -> str:
-        if item := rewrites.get(layer.name):
+        if layer.name not in left and (item := rewrites.get(layer.name)):
             return wording.means(item)
         return "an edge layer" if layer.name in edge else "no"
 
@@ -132,6 +133,6 @@ def _refused(report: Report) -> Table | None:
     for heading in ("refused", "why", "rewritten"):
         table.add_column(heading, overflow="fold")
     for (op, reason, outcome), names in sorted(groups.items(), key=lambda group: -len(group[1])):
-        why = text(reason).append("\n").append(text(wording.sample(names), "dim"))
+        why = text(reason).append("\n").append(text(names[0] + ", ..." * (len(names) > 1), "dim"))
         table.add_row(f"{len(names):,}", text(op), why, text(outcome, "yellow" if outcome == "no" else "green"))
     return table if groups else None

@@ -55,7 +55,7 @@ def outlook(report: Report, prediction: Prediction) -> str:
 def tally(names: Iterable[str] | Mapping[str, int], most: int | None = None) -> str:
     """How many there are of each name, the commonest first."""
     counts = Counter(names).most_common()
-    shown = [f"{count:,} {name}" for name, count in counts[:most]]
+    shown = [f"{count:,} {name}" for name, count in (counts if most == len(counts) - 1 else counts[:most])]
     rest = sum(count for _, count in counts[len(shown) :])
     return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
 
