@@ -55,7 +55,7 @@ def rewrite(
 
     planned = plan(replace(request, dla_io=dla_io, fp16=fp16, int8=int8, calib=calib), "rewrite")
     result = to_proto(planned.model)
-    done = planned.board.finish(planned.original, result, planned.placement, planned.feeds, output, emulate=verify)
+    done = planned.board.finish(result, planned.placement, planned.feeds, output, emulate=verify)
     report = replace(
         planned.report,
         notices=tuple(dict.fromkeys((*planned.report.notices, *done.notices))),

@@ -107,7 +107,6 @@ class Board:
 
     def finish(
         self,
-        original: ModelFile,
         result: ModelFile,
         placement: Placement | None,
         feeds: Sequence[Feed] | None,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from operators.base import Graph, Tensor
+from operators.base import Graph, Tensor, bounds
 from operators.base.graph import FP16_MAX
 from rewriter.board.int8 import STEPS, derive, precision
 from rewriter.board.int8.values import activations
@@ -39,13 +39,17 @@ def calibrate(
 ) -> Scales:
     """`given` and `moved` hold reaches: of tensors that kept their name, and of those found in another layout."""
     tensors = activations(graph)
+    for node in graph.nodes:  # layers that a rewrite made last have no bounds yet
+        bounds.propagate(node)
     fused = _fused(graph, given)
     known = derive.exactly(
         graph, {tensor: reach for tensor, reach in {**moved, **given}.items() if tensor not in fused}
     )
     missing = {tensor.name: tensor for tensor in tensors if tensor not in known and tensor not in fused}
-    measured = {missing[name]: max(-low, high) for name, (low, high) in (measure(missing) if measure else {}).items()}
+    ranges = {missing[name]: span for name, span in (measure(missing) if measure else {}).items()}
+    measured = {tensor: max(-low, high) for tensor, (low, high) in ranges.items()}
     reaches = known | measured if measure else derive.by_bounds(graph, known)
+    reaches = derive.without_lost_negatives(graph, reaches, {tensor: high for tensor, (_, high) in ranges.items()})
 
     followers = {x: y for x, y in derive.rectified(graph).items() if x not in given}
     reasons = precision.kept_in_half(graph, placement)

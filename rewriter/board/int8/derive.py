@@ -31,11 +31,38 @@ def rectified(graph: Graph) -> dict[Tensor, Tensor]:
         node.inputs[0]: node.outputs[0]
         for node in graph.nodes
         if node.is_op(*_RECTIFIES)
-        and bounds.proven(node.outputs[0])[0] >= 0
-        and (node.op == "Relu" or bounds.proven(node.optional(1) or node.inputs[0]) == (0, 0))
+        and (node.op == "Relu" or ((low := node.optional(1)) is not None and bounds.proven(low) == (0, 0)))
         and consumers[node.inputs[0]] == [node]
         and node.inputs[0] not in results
     }
+
+
+def rectified_terms(graph: Graph) -> dict[Tensor, tuple[Tensor, Tensor]]:
+    """The terms that only such a rectified Add reads, each with the other term and the rectified result."""
+    consumers, rectifiers, results = graph.consumers(), rectified(graph), set(graph.outputs)
+    return {
+        term: (other, rectifiers[node.outputs[0]])
+        for node in graph.nodes
+        if node.is_op("Add") and node.outputs[0] in rectifiers and len(set(_operands(node))) == 2
+        for term, other in (node.inputs, node.inputs[::-1])
+        if consumers[term] == [node] and term not in results
+    }
+
+
+def without_lost_negatives(graph: Graph, known: Mapping[Tensor, float], highs: Mapping[Tensor, float]) -> Reaches:
+    """Narrows the branches of residual sums, whose reach the skip connection must share.
+
+    A term further below 0 than the other is ever above it gives a negative sum, saturated or not. `highs` has the
+    highest values that were measured.
+    """
+    reaches = dict(known)
+    for term, (other, result) in rectified_terms(graph).items():
+        if term in known and other in known:
+            high = highs.get(term, known[term])
+            if bounds.proven(other)[0] >= 0:
+                high = min(high, known.get(result, high))
+            reaches[term] = min(known[term], max(high, highs.get(other, known[other])))
+    return reaches
 
 
 def exactly(graph: Graph, known: Mapping[Tensor, float]) -> Reaches:

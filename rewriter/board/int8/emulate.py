@@ -7,6 +7,7 @@ from onnx import NodeProto
 
 from operators.base import Array, Graph
 from rewriter.board.int8 import STEPS
+from rewriter.board.int8.derive import rectified, rectified_terms
 from rewriter.board.int8.values import activations, read_values
 from rewriter.board.results import LayerError, OutputError
 from rewriter.model.load import ModelFile
@@ -57,6 +58,9 @@ def worst_layers(graph: Graph, exact: ModelFile, rounded: ModelFile, feed: Feed)
     tensors = activations(graph)
     pairs = zip(read_values(exact, feed, tensors), read_values(rounded, rounding.widen(feed), tensors), strict=True)
     errors = {tensor: relative_rms(want, got) for tensor, (want, got) in zip(tensors, pairs, strict=True)}
+    # Saturating where a Relu cuts off anyway is no error.
+    results = {term: result for term, (_, result) in rectified_terms(graph).items()} | rectified(graph)
+    errors |= {x: min(errors[x], errors[result]) for x, result in results.items() if x in errors}
     added = {
         node.label: max(errors.get(y, 0) for y in node.outputs) - max((errors.get(x, 0) for x in node.reads), default=0)
         for node in graph.nodes
