@@ -6,14 +6,16 @@ Only operators without a threshold take part, so that nothing can hide between o
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, TypeAlias
 
 import numpy as np
 from onnx import TensorProto
 
 from operators.base import Array, Node, Tensor
 from rewriter.driver.recognise.index import Index, scalar
+
+_Program: TypeAlias = tuple[tuple[str, tuple[str | float | None, ...]], ...]  # operators, on earlier values and scalars
 
 _MOST_NODES = 14
 _SOFTPLUS_IS_LINEAR = 16
@@ -57,10 +59,8 @@ def find(end: Node, index: Index) -> Node | None:
     if not end.is_op("Mul", "Div", "Add", "Log", "Reciprocal") or end.outputs[0].dtype not in _TOLERANCE:
         return None
     for x, nodes in _functions_of_one_tensor(end, index):
-        values = _run(x, nodes)
-        errors = [np.max(np.abs(values - want) / np.maximum(np.abs(want), 1)) for _, _, want in _known()]
-        if np.min(errors) <= _TOLERANCE[end.outputs[0].dtype] and x.shape == end.outputs[0].shape:
-            op, attrs, _ = _known()[np.argmin(errors)]
+        error, op, attrs = _nearest(_program(x, nodes))
+        if error <= _TOLERANCE[end.outputs[0].dtype] and x.shape == end.outputs[0].shape:
             return index.form(op, [x], end, spelled=False, **attrs)
     return None
 
@@ -89,16 +89,26 @@ def _functions_of_one_tensor(end: Node, index: Index) -> Iterator[tuple[Tensor, 
         if node is None or not node.is_op(*_STEPS):
             return
         nodes.append(node)
-        needed = (needed - {node.outputs[0]}) | {tensor for tensor in node.inputs if scalar(tensor) is None}
+        needed = (needed - {node.outputs[0]}) | {
+            tensor for tensor in node.inputs if not tensor.is_constant or tensor.size != 1
+        }
         forked = forked or len(needed) > 1 or node.op == "Exp"  # every known curve uses x twice, or an Exp
         if forked and len(needed) == 1 and any(node.op in _TELLTALES for node in nodes):
             yield next(iter(needed)), nodes
 
 
-def _run(x: Tensor, nodes: list[Node]) -> Array:
-    values = {x: _PROBES}
+def _program(x: Tensor, nodes: list[Node]) -> _Program:
+    names = {tensor: f"value {i}" for i, tensor in enumerate((x, *(node.outputs[0] for node in reversed(nodes))))}
+    return tuple((node.op, tuple(names.get(y) or scalar(y) for y in node.inputs)) for node in reversed(nodes))
+
+
+@lru_cache(maxsize=1024)  # a model repeats its activation many times
+def _nearest(program: _Program) -> tuple[float, str, dict[str, Any]]:
+    """The known curve that is most like a program, after its error."""
+    values: dict[object, Array] = {"value 0": _PROBES}
     with np.errstate(all="ignore"):
-        for node in reversed(nodes):
-            operands = (values[tensor] if tensor in values else scalar(tensor) for tensor in node.inputs)
-            values[node.outputs[0]] = _STEPS[node.op](*operands)
-    return np.nan_to_num(values[nodes[0].outputs[0]], nan=math.inf)
+        for op, operands in program:
+            values[f"value {len(values)}"] = got = _STEPS[op](*(values.get(x, x) for x in operands))
+        errors = [np.max(np.abs(got - want) / np.maximum(np.abs(want), 1)) for _, _, want in _known()]
+    op, attrs, _ = _known()[np.argmin(errors)]
+    return float(np.min(errors)), op, attrs
