@@ -84,7 +84,7 @@ class MatMulOfActivations(Lowering):
     def generate(self) -> Iterator[Case]:
         for shapes in ([(1, 2, 9, 4), (1, 2, 4, 7)], [(3, 4), (4, 5)], [(2, 1, 3, 4), (5, 4, 2)], [(4,), (2, 4, 3)]):
             yield Case(shapes).using(all_dla=True)
-        yield Case([(1, 2, 9, 4), (1, 2, 4, 7)]).declined("--all-dla")
+        yield Case([(1, 2, 9, 4), (1, 2, 4, 7)]).using(all_dla=False).declined("--all-dla")
         yield Case([(1, 600, 600), (1, 600, 600)]).using(all_dla=True).declined("MiB")
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:

@@ -36,7 +36,7 @@ class Resize(Lowering):
         yield Case([(2, 3, 4, 5), None, None, ints(2, 3, 9, 7)], **aligned)
         yield Case([(1, 3, 4, 5), None, floats(1, 1, 2, 2)], mode="cubic")
         yield Case([(1, 3, 10), None, floats(1, 1, 2)], mode="linear")
-        yield Case([(1, 3, 4, 5), None, Input((4,), values=floats(1, 1, 2, 2))]).declined("run time")
+        yield Case([(1, 3, 4, 5), None, Input((4,), values=floats(1, 1, 2, 2))]).declined("not static")
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:
         x = layers.value(node.inputs[0])

@@ -38,7 +38,7 @@ def _softmax(layers: Layers, value: Value, axis: int) -> Value:
         count = x.shape[beside[0]]
         if count <= _FEW_GROUPS:
             groups = (moves.take(layers, x, beside[0], range(k, k + 1)) for k in range(count))
-            return moves.concat(layers, [_softmax(layers, group, axis) for group in groups], beside[0])
+            return moves.join(layers, [_softmax(layers, group, axis) for group in groups], beside[0])
     home = next((home for home in (H, W) if x.on_dla and homes == {home}), C)
     frame = frame_for(layers, x, {axis: home}, [home])
     tensor, channels = moves.store(layers, x, frame)
@@ -49,9 +49,9 @@ class LRN(Lowering):
     """LRN of rank 4, with the channels in order on C"""
 
     def generate(self) -> Iterator[Case]:
-        text = """(float[1,4,5,6] x) => (float[1,4,5,6] y) {
-            n = Neg(x)  t = Transpose<perm=[0,3,1,2]>(n)  r = LRN<size=3>(t)  y = Transpose<perm=[0,2,3,1]>(r) }"""
-        yield Case.graph(text)
+        yield Case.graph("""(float[1,4,3,4] x) => (float[1,4,3,4] y) {
+            pairs = Constant<value_ints=[1,2,2,12]>()  image = Constant<value_ints=[1,4,3,4]>()
+            r = Reshape(x, pairs)  t = Transpose<perm=[0,2,1,3]>(r)  s = Reshape(t, image)  y = LRN<size=3>(s) }""")
         yield Case([(1, 12, 4, 5)], size=11).declined("11")
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:

@@ -128,9 +128,13 @@ def _entering(layers: Layers, view: View, whole: Mapping[int, int]) -> Present:
     if len(shape) == 4 and channel in (C, None):
         homes = {C: C, H: H, W: W}
         batch = batch and (shape[N] if shape[N] <= layers.limits.batch else batch)
-    present: Present = [[(size, homes.get(axis), 0)] if size > 1 else [] for axis, size in enumerate(shape)]
-    if batch and batch > 1 and len(shape) > 1 and channel != 0 and shape[0] % batch == 0:
-        present[0] = [(batch, N, 0), *([(shape[0] // batch, None, 0)] if shape[0] > batch else [])]
+    present: Present = [[(size, homes.get(axis), 0) for size, _ in own] for axis, own in enumerate(view.layout.axes)]
+    if batch and batch > 1 and len(shape) > 1 and channel != 0 and shape[0] > 1:
+        first = present[0][0][0]
+        if shape[0] == batch:
+            present[0] = [(batch, N, 0)]
+        elif first % batch == 0:
+            present[0][:1] = [(batch, N, 0), *([(first // batch, None, 0)] if first > batch else [])]
     return present
 
 

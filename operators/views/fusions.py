@@ -42,7 +42,7 @@ def _conv_then_scale(conv: Node, then: Node) -> Node | None:
     outputs = int(conv.op == "ConvTranspose")
     weights = np.moveaxis(weights, outputs, 0)
     scaled, bias = weights * _per_row(scale, weights), _bias(conv) * scale + shift
-    if not _is_safe(scaled, bias, weights, scale):
+    if not _is_safe(scaled, bias, weights):
         return None
     return _merged(conv, then, conv, (np.moveaxis(scaled, 0, outputs), bias))
 

@@ -93,6 +93,8 @@ class _Emitter:
             or (self.layers.entry.batch is None and node.outputs[0].dims[N] > 1)
         ):
             return False
+        if node.op == "BatchNormalization" and not all(bounds.of(x).finite for x in node.inputs[1:]):
+            return False  # a variance beyond FP16's range is better folded into the scale
         values = (self.layers.values[x] for x in node.reads if x in self.lowered_by)
         return all(isinstance(value, View) and value.layout.is_plain for value in values)
 
