@@ -8,6 +8,8 @@ from operators import powers
 from operators.arithmetic import single_exponent, whole_power
 from operators.base import Approximation, Builder, Case, Decomposition, Input, Node, Tensor, bounds, ints, require
 from operators.base.graph import FP16_MAX
+from operators.logic import select
+from operators.smooth import polynomial
 from operators.terms import MIXED, finite, real, reduced_axes
 
 LONGEST_LOG_SOFTMAX = 1 << 16
@@ -145,6 +147,10 @@ class LogSoftmax(Decomposition):
     def _log_of_largest_share(self, b: Builder, x: Tensor, axis: int) -> Tensor:
         length = x.length(axis)
         require(0 < length <= LONGEST_LOG_SOFTMAX, f"its axis of {length} is not within 1 to {LONGEST_LOG_SOFTMAX}")
-        if length == 1:
-            return x * 0
-        return powers.log(b, b.max(b.op("Softmax", x, axis=axis), [axis]), 1 / length, 1)
+        shares = b.op("Softmax", x, axis=axis)
+        largest = b.max(shares, [axis])
+        # A share near 1 has lost its distance from 1, which the sum of the small shares still holds.
+        rest = b.sum(shares * b.clip(shares * -4 + 2, 0, 1), [axis])
+        near_one = b.clip(largest * 64 - 62, 0, 1)
+        series = rest * polynomial(rest, (-1 / 3, -1 / 2, -1))
+        return select(b, near_one, series, powers.log(b, largest, 1 / length, 1), largest.dims)

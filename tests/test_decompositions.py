@@ -76,3 +76,10 @@ def test_a_state_of_zeros_costs_nothing():
         return len(rewrite(built, verify=False).model.graph.node)
 
     assert layers("") == layers(", , , zeros") < layers(", , , h")
+
+
+@pytest.mark.parametrize(("half", "margins", "error"), [(False, [2, 4, 5, 9, 18], 1e-3), (True, [5, 7, 9], 5e-3)])
+def test_a_confident_log_softmax_keeps_its_small_value(half, margins, error):
+    x = -np.outer(margins, [0, 1, 1])
+    built = model(f"({declare(x=x.shape)}) => ({declare(y=x.shape)}) {{ y = LogSoftmax(x) }}")
+    np.testing.assert_allclose(result(built, {"x": x}, half)[:, 0], -np.log1p(2 * np.exp(x[:, 1])), rtol=error)
