@@ -68,7 +68,9 @@ class Simplifier:
             return [replace(node, members=tuple(members))] if kept else members
         if node.members:
             members = self._nodes(node.members)
-            return members if any(y.is_constant for y in node.writes) else [node]
+            if any(y.is_constant for y in node.writes):
+                return members
+            return [node if tuple(members) == node.members else replace(node, members=tuple(members))]
 
         declared = [(y, y.dtype, y.shape, y.info) for y in node.writes]
         for y in node.writes:
@@ -121,7 +123,8 @@ class Simplifier:
         strict, self.strict = self.strict, False  # a branch that is never taken need not fit these shapes
         attrs = {key: self.graph(value) if isinstance(value, Graph) else value for key, value in node.attrs.items()}
         self.strict = strict
-        node = replace(node, attrs=attrs)
+        if any(attrs[key].nodes != old.nodes for key, old in node.attrs.items() if isinstance(old, Graph)):
+            node = replace(node, attrs=attrs)
         for y, (like, shape) in zip(node.outputs, _control_flow_outputs(node), strict=False):
             if y is not ABSENT:
                 y.dtype, y.shape = like.dtype or y.dtype, shape
@@ -156,7 +159,7 @@ def _without_idle_masks(graph: Graph) -> Graph:
     if not any(node.is_op("Dropout") and node.opset < 12 for node in graph.nodes):
         return graph
     read = {*graph.outputs, *(x for node in graph.nodes for x in node.reads)}
-    idle = {node for node in graph.nodes if node.is_op("Dropout") and read.isdisjoint(node.outputs[1:])}
+    idle = {node for node in graph.nodes if node.is_op("Dropout") and node.writes[1:] and node.outputs[1] not in read}
     return graph.with_nodes([replace(node, outputs=node.outputs[:1]) if node in idle else node for node in graph.nodes])
 
 

@@ -29,12 +29,14 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto) -> ModelFile:
         path = Path(source)
         proto = _parse(path)
     notices = validate.check_and_sort(proto)
-    for tensor in all_tensors(proto):
+    tensors = list(all_tensors(proto))
+    for tensor in tensors:
         validate.check_tensor(tensor)
-        if is_external(tensor):
-            check_external(tensor, path)
-    if path is not None:
-        _embed_parameters(proto, path.parent)
+    external = list(filter(is_external, tensors))
+    for tensor in external:
+        check_external(tensor, path)
+    if external and path is not None:
+        _embed_parameters(external, proto, path.parent)
     return ModelFile(proto, path, notices=tuple(notices))
 
 
@@ -65,12 +67,10 @@ def _parse(path: Path) -> onnx.ModelProto:
     return proto
 
 
-def _embed_parameters(proto: onnx.ModelProto, folder: Path) -> None:
+def _embed_parameters(external: list[onnx.TensorProto], proto: onnx.ModelProto, folder: Path) -> None:
     """Only weights stay on disk: not shapes and axes, which inference reads, nor the attributes of a node."""
-    external = [tensor for tensor in all_tensors(proto) if is_external(tensor)]
-    if not external:
-        return
-    weights = [*proto.graph.initializer, *(n.attribute[0].t for n in proto.graph.node if n.op_type == "Constant")]
+    constants = [node for node in proto.graph.node if node.op_type == "Constant" and not node.domain]
+    weights = [*proto.graph.initializer, *(node.attribute[0].t for node in constants)]
     for node in all_nodes(proto.graph.node):
         weights += [tensor for graph in subgraph_protos(node) for tensor in graph.initializer]
     may_stay = {id(tensor) for tensor in weights}
