@@ -29,12 +29,13 @@ class CofactorExpansion(ForParser):
         x = node.inputs[0]
         size, last = x.length(-1), x.rank - 2
         require(0 < size <= LARGEST_DET, f"size {size} is 0 or above {LARGEST_DET}")
-        minors, known = b.take(x, 0, last), [(column,) for column in range(size)]
+        minors = b.take(x, 0, last)
+        known: list[tuple[int, ...]] = list(itertools.combinations(range(size), 1))
         for row in range(1, size):
             subsets = list(itertools.combinations(range(size), row + 1))
             without = [[known.index((*s[:i], *s[i + 1 :])) for i in range(row + 1)] for s in subsets]
             terms = b.take(b.take(x, row, last), np.array(subsets), last) * b.take(minors, np.array(without), last)
-            minors, known = b.sum(terms * (-1.0) ** (row + np.arange(row + 1)), [-1], keepdims=False), subsets  # type: ignore[assignment]
+            minors, known = b.sum(terms * (-1.0) ** (row + np.arange(row + 1)), [-1], keepdims=False), subsets
         return b.squeeze(minors, -1)
 
 

@@ -28,7 +28,7 @@ from operators.parser.replay import inline
 # The bodies of these are circular, slow, inaccurate or not equal to the operator.
 _POOR_BODIES = {
     *("Bernoulli", "Clip", "DepthToSpace", "GroupNormalization", "LayerNormalization", "LeakyRelu", "LogSoftmax"),
-    *("PRelu", "Range", "Relu", "SequenceMap", "Softmax", "SpaceToDepth"),
+    *("PRelu", "Range", "ReduceLogSumExp", "Relu", "SequenceMap", "Softmax", "Softplus", "SpaceToDepth"),
 }
 _PREVIEW_OPSET = 23  # for a body that does not say which standard opset it is written in
 
@@ -74,6 +74,7 @@ class FunctionBody(Decomposition):
             yield case.using(target="tensorrt", trt_version=version)
 
     def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor | None]:
+        require(not node.is_op("Celu") or node["alpha"] > 0, "the standard's body holds only for alpha above 0")
         reader = Reader({"": _PREVIEW_OPSET, node.domain: node.opset})
         function = _function(node)
         computed = {name for inner in function.node for name in inner.output}
@@ -91,12 +92,13 @@ def _body_opsets(node: Node) -> list[int]:
 def _function(node: Node) -> onnx.FunctionProto:
     schema: Any = node.schema
     opset = min(_body_opsets(node))
+    function = onnx.FunctionProto()
     if schema.has_function:
-        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(opset))
+        function.ParseFromString(schema.get_function_with_opset_version(opset))
+        return function
     require(all(tensor.dtype for tensor in node.inputs if tensor is not ABSENT), "an element type is not known")
-    proto = node.source if node.subgraphs and node.source else standalone_proto(node)
+    call = (node.source if node.subgraphs and node.source else standalone_proto(node)).SerializeToString()
     types = [type_of(tensor).SerializeToString() for tensor in node.inputs]
-    body = schema.get_context_dependent_function_with_opset_version(opset, proto.SerializeToString(), types)
-    function = onnx.FunctionProto.FromString(body)
+    function.ParseFromString(schema.get_context_dependent_function_with_opset_version(opset, call, types))
     require(function.node, "the standard defines no body for this form of it")
     return function

@@ -10,7 +10,7 @@ from operators.parser import ForParser
 from operators.parser.values import MOVES_DATA, Widened
 
 # FP16 has every 8-bit integer, and UINT8 can be cast to nothing but floats.
-CARRIERS = {
+CARRIERS: dict[int, int] = {
     TensorProto.UINT8: TensorProto.FLOAT,
     TensorProto.INT8: TensorProto.FLOAT,
     TensorProto.UINT16: TensorProto.INT32,

@@ -45,7 +45,7 @@ class BeyondFinite(ForParser):
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, signs = node.inputs[0], (node["detect_positive"], node["detect_negative"])
-        require(x.dtype in FLOATS, f"it tests {x.numpy_dtype}")
+        require(x.dtype in (*FLOATS, TensorProto.DOUBLE), f"it tests {x.numpy_dtype}")
         size = b.op("Abs", x) if all(signs) else x if signs[0] else b.op("Neg", x)
         return b.op("Greater", size, np.finfo(x.numpy_dtype).max if any(signs) else np.inf)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from operators.base import ABSENT, Builder, Case, Node, Tensor, require, weights
+from operators.base.case import CaseInput
 from operators.parser import ForParser
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
@@ -47,7 +48,16 @@ class UncoupledGates(ForParser):
         return super().matches(node) and bool(node.get("input_forget"))
 
     def generate(self) -> Iterator[Case]:
-        operands = [(5, 2, 4), weights(1, 12, 4), weights(1, 12, 3), weights(1, 24), None, None, None, weights(1, 9)]
+        operands: list[CaseInput] = [
+            (5, 2, 4),
+            weights(1, 12, 4),
+            weights(1, 12, 3),
+            weights(1, 24),
+            None,
+            None,
+            None,
+            weights(1, 9),
+        ]
         yield Case(operands, hidden_size=3, input_forget=1).giving(3)
         yield Case(operands, hidden_size=3, input_forget=1, activations=["Tanh"] * 3).declined("Sigmoid")
 
@@ -73,8 +83,8 @@ class TwoDirections(ForParser):
 
     def generate(self) -> Iterator[Case]:
         both = {"hidden_size": 3, "direction": "bidirectional"}
-        gru = [(5, 2, 4), weights(2, 9, 4), weights(2, 9, 3), weights(2, 18), None, (2, 2, 3)]
-        rnn = [(5, 2, 4), weights(2, 3, 4), weights(2, 3, 3)]
+        gru: list[CaseInput] = [(5, 2, 4), weights(2, 9, 4), weights(2, 9, 3), weights(2, 18), None, (2, 2, 3)]
+        rnn: list[CaseInput] = [(5, 2, 4), weights(2, 3, 4), weights(2, 3, 3)]
         yield Case(rnn, **both, activations=["Tanh", "Relu"]).of("RNN").giving(2)
         leaky = {"activations": ["Sigmoid", "Tanh", "Sigmoid", "LeakyRelu"], "activation_alpha": [0.3]}
         yield Case(gru, **both, **leaky).of("GRU").giving(2)

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.base import Builder, Case, Input, Node, Tensor, floats, ints, require, weights
+from operators.base.case import CaseInput
 from operators.parser import ForParser, on
 from operators.parser.extents import extent, extents, shaped, vector
 from operators.parser.norms import widened
@@ -59,7 +60,7 @@ class GatheredGrid(ForParser):
         return super().matches(node) and len(node.inputs[0].shape or ()) != 4
 
     def generate(self) -> Iterator[Case]:
-        operands = [(2, 3, 4, 5, 6), Input((2, 3, 2, 4, 3), range=(-1.6, 1.6))]
+        operands: list[CaseInput] = [(2, 3, 4, 5, 6), Input((2, 3, 2, 4, 3), range=(-1.6, 1.6))]
         for padding, corners in itertools.product(("zeros", "border", "reflection"), (0, 1)):
             yield Case(operands, padding_mode=padding, align_corners=corners).at_opset(20)
         yield Case(operands, mode="nearest").at_opset(20)
@@ -109,9 +110,11 @@ class SampledDeformConv(ForParser):
     ops = ("DeformConv",)
 
     def generate(self) -> Iterator[Case]:
-        masked = [(2, 4, 6, 7), weights(6, 2, 3, 2), (2, 24, 3, 6), weights(6), (2, 12, 3, 6)]
+        masked: list[CaseInput] = [(2, 4, 6, 7), weights(6, 2, 3, 2), (2, 24, 3, 6), weights(6), (2, 12, 3, 6)]
         yield Case(masked, group=2, offset_group=2, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 1, 1])
-        yield from on("8.5", Case([(1, 3, 5, 5), weights(4, 3, 3, 3), (1, 18, 3, 3)]))
+        plain = Case([(1, 3, 5, 5), weights(4, 3, 3, 3), (1, 18, 3, 3)])
+        yield from on("8.5", plain)
+        yield from on("10.0", plain.at_opset(20))
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, w, offset = node.inputs[:3]
@@ -123,7 +126,8 @@ class SampledDeformConv(ForParser):
         rest = tap_at[:, None] + np.indices(out).reshape(2, -1).T * strides
         moves = b.transpose(shaped(b, offset, [-1, taps, 2, out[0] * out[1]]), [0, 1, 3, 2])
         grid = b.take(moves * (2 / size) + ((2 * rest + 1) / size - 1), [1, 0], 3)
-        samples = b.op("GridSample", shaped(b, x, [-1, channels // groups, *size.tolist()]), grid)
+        # Left at its default in the newer opset, the mode is never written under the name that is misread.
+        samples = b.op("GridSample", shaped(b, x, [-1, channels // groups, *size.tolist()]), grid, opset=20)
         if mask := node.optional(4):
             samples = samples * shaped(b, mask, [-1, 1, taps, out[0] * out[1]])
         columns = shaped(b, samples, [extent(b, x, 0), channels * taps, *out])

@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from operators.base import Builder, Case, Decomposition, Input, Node, Serves, Tensor, ints, require, schemas, weights
 from operators.base.builder import OPSET
+from operators.base.case import CaseInput
 from operators.parser import on
 from operators.parser.extents import count_to, extent
 
@@ -71,8 +72,8 @@ class FusedActivation(FromRuntime):
     ops = ("FusedConv", "FusedGemm")
 
     def generate(self) -> Iterator[Case]:
-        conv = [(1, 4, 6, 6), weights(8, 4, 3, 3), weights(8)]
-        gemm = [(3, 8), weights(5, 8), weights(5)]
+        conv: list[CaseInput] = [(1, 4, 6, 6), weights(8, 4, 3, 3), weights(8)]
+        gemm: list[CaseInput] = [(3, 8), weights(5, 8), weights(5)]
         yield from on_both(
             Case([*conv, (1, 8, 6, 6)], pads=[1, 1, 1, 1], activation="Relu"),
             Case(conv, strides=[2, 2], activation="Clip", activation_params=[0.0, 6.0]),

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.base import Builder, Case, Input, Node, Serves, Tensor, ints, require, weights
+from operators.base.case import CaseInput
 from operators.parser import on
 from operators.parser.extents import count_to, extent, shaped, vector
 from operators.parser.runtime import FromRuntime, plus
@@ -60,7 +61,7 @@ class PackedAttention(FromRuntime):
     ops = ("Attention",)
 
     def generate(self) -> Iterator[Case]:
-        packed = [_TOKENS, weights(8, 24), weights(24)]
+        packed: list[CaseInput] = [_TOKENS, weights(8, 24), weights(24)]
         text = """(float[N,L,8] x, float[8,24] w, float[24] c, int32[N] m) => (float[N,L,8] y) {
             y = com.microsoft.Attention<num_heads=2>(x, w, c, m)
         }"""

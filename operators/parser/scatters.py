@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 from onnx import TensorProto
@@ -18,7 +19,7 @@ _REDUCE = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "
 
 
 class _Reducing(ForParser):
-    ops = ("ScatterND", "ScatterElements")
+    ops: ClassVar[tuple[str, ...]] = ("ScatterND", "ScatterElements")
 
     def matches(self, node: Node) -> bool:
         return super().matches(node) and node.get("reduction", "none") != "none"
@@ -45,7 +46,7 @@ class ScatterInRounds(_Reducing):
             places = np.moveaxis(grid, 0, -1)
         depth = places.shape[-1]
         places = places.reshape(-1, depth).copy()
-        for axis in np.flatnonzero((places < 0).any(axis=0)):
+        for axis in np.flatnonzero((places < 0).any(axis=0)).tolist():
             places[:, axis] %= data.length(axis)
         updates = shaped(b, updates, [len(places), *extents(b, data)[depth:]])
         waiting = np.arange(len(places))

@@ -34,7 +34,7 @@ class TopKInRounds(ForParser):
         x, axis, largest = node.inputs[0], node["axis"], node.get("largest", 1)
         k = node.optional(1) or b.constant([node["k"]])
         if not k.is_constant or k.array[0] <= LARGEST_K:
-            require(not node.get("sorted", 1), "only sorted=0 and a large K have another form")
+            require(not node.get("sorted", 1), "only sorted=0 and a large constant K have another form")
             return b.ops("TopK", x, k, outputs=2, axis=axis, largest=largest)
         wanted = int(k.array[0])
         require(x.dtype in FLOATS, "integers have no value below all others to strike the chosen out with")

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+from onnx import TensorProto
 
-from operators.base import Builder, Case, Decline, Input, Node, Tensor, require
+from operators.base import Builder, Case, Decline, Input, Node, Tensor, ints, require
 from operators.parser import ForParser
 from operators.parser.replay import replay
 from operators.parser.values import Held, Items
@@ -30,6 +31,10 @@ def _items(sequence: Tensor) -> list[Tensor]:
     return list(sequence.parts)
 
 
+def _are_alike(items: Sequence[Tensor]) -> bool:
+    return len({x.shape for x in items}) == 1 and all(x.is_static for x in items)
+
+
 def _position(node: Node, length: int, default: int) -> int:
     position = int(np.reshape(node.get("position", default), -1)[0])
     require(-length <= position < length + node.is_op("SequenceInsert"), f"position {position} is outside the sequence")
@@ -50,7 +55,11 @@ class KnownSequence(ForParser):
             y = SequenceAt(s, i)
         }"""
         yield Case.graph(pick, (2, 7), np.array(3), np.array(-1))
+        yield Case.graph(pick.replace("N", "2"), (2, 7), np.array(1), Input((), np.int64, (-7, -1)))
         yield Case.graph(pick, (2, 7), np.array(3), Input((), np.int64, (0, 2))).declined("computed at run time")
+        yield Case.graph(
+            pick.replace("int64 size", "int64[2] size"), (2, 7), Input((2,), np.int64, values=ints(2, 5)), np.array(1)
+        )
         yield Case.graph("""(float[3,N] x, float[N] z) => (float[N,3] y, int64 n) {
             one = Constant<value_int=1>()
             rows = SplitToSequence<keepdims=0>(x)
@@ -88,6 +97,9 @@ class KnownSequence(ForParser):
             return _holding(self._split(node, b))
         items = _items(node.inputs[0])
         match node.op:
+            case "SequenceAt" if not node.inputs[1].is_constant and _are_alike(items):
+                stacked = b.concat([b.unsqueeze(x, 0) for x in items], 0)
+                return b.op("Gather", stacked, b.reshape(node.inputs[1], []))
             case "SequenceAt":
                 return items[_position(node, len(items), 0)]
             case "SequenceLength":
@@ -107,12 +119,15 @@ class KnownSequence(ForParser):
         return b.concat([b.unsqueeze(x, node["axis"]) if node["new_axis"] else x for x in items], node["axis"])
 
     def _split(self, node: Node, b: Builder) -> list[Tensor]:
-        x, axis, sizes = node.inputs[0], node["axis"], node.get("split", 1)
+        x, axis, given = node.inputs[0], node["axis"], node.optional(1)
+        if given is not None and given.rank == 1 and given.size:
+            return b.ops("Split", x, b.cast(given, TensorProto.INT64), outputs=given.size, axis=axis)
+        sizes = node.get("split", 1)
         if isinstance(sizes, int):
             require(sizes > 0, f"a part cannot have length {sizes}")
             sizes = np.diff([*range(0, x.length(axis), sizes), x.length(axis)]).tolist()
         parts = b.ops("Split", x, sizes, outputs=len(sizes), axis=axis) if sizes else []
-        return parts if node.optional(1) or node["keepdims"] else [b.squeeze(part, axis) for part in parts]
+        return parts if given or node["keepdims"] else [b.squeeze(part, axis) for part in parts]
 
 
 class KnownOptional(ForParser):

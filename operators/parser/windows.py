@@ -119,7 +119,7 @@ class SlicedAveragePool(ForParser):
     def generate(self) -> Iterator[Case]:
         for counted in 0, 1:
             dilated = {"kernel_shape": [3, 2], "dilations": [2, 2], "count_include_pad": counted}
-            yield Case([(2, 3, 9, 8)], **dilated, pads=[1, 1, 2, 0], strides=[2, 2], ceil_mode=1).at_opset(19)
+            yield Case([(2, 3, 9, 8)], **dilated, pads=[1, 1, 2, 0], strides=[2, 2], ceil_mode=1 - counted).at_opset(19)
         disputed = Case([(1, 2, 7)], kernel_shape=[2], dilations=[2], strides=[3], ceil_mode=1, count_include_pad=1)
         yield disputed.at_opset(19).declined("differently")
         text = (
@@ -130,9 +130,8 @@ class SlicedAveragePool(ForParser):
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, windows = widened(b, node.inputs[0]), _windows(node)
         counts_padding = node.get("count_include_pad", 0)
-        # ONNX's own test data spread such an overhang over both ends, and ONNX Runtime does not.
-        is_disputed = counts_padding and any(w.overhang > 1 for w in windows)
-        require(not is_disputed, "ONNX Runtime and the standard's tests place these ceil_mode windows differently")
+        is_disputed = counts_padding and any(w.overhang for w in windows)
+        require(not is_disputed, "ONNX Runtime and ONNX's own tests count what ceil_mode adds differently")
         y = _pooled(b, "Sum", _covering(b, x, windows), windows)
         if not any(w.overhang or ((w.before or w.after) and not counts_padding) for w in windows):
             return b.cast(y / math.prod(node["kernel_shape"]), node.inputs[0].dtype)
@@ -221,7 +220,8 @@ class FoldedColumns(ForParser):
         steps, unreached = np.divmod(image + before + after - span, strides)
         # Some releases refuse a ConvTranspose that is both strided and dilated, so the kernel holds the gaps.
         kernel = np.zeros((taps, 1, *span))
-        kernel[(..., *(slice(None, None, d) for d in dilations))] = np.eye(taps).reshape(taps, 1, *block)
+        places = np.ravel_multi_index(tuple(np.indices(block.tolist()).reshape(rank, taps) * dilations[:, None]), span)
+        kernel.reshape(taps, -1)[np.arange(taps), places] = 1
         channels = x.length(1) // taps
         columns = shaped(b, x, [extent(b, x, 0), channels * taps, *(steps + 1).tolist()])
         y = b.op(

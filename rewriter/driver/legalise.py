@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import ChainMap
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from operators import registry
 from operators.base import ABSENT, Decline, Decomposition, Graph, Node, Origin, Serves, Tensor, require
@@ -29,47 +31,50 @@ def legalise(graph: Graph, target: TensorRtTarget, policy: Policy, opset: int) -
     return Outcome(opsets.settle(legal, opset), legaliser.declined)
 
 
+class _Uses(NamedTuple):
+    read: set[Tensor]  # by nodes
+    needed: set[Tensor]  # by nodes, or as results
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node], results: Sequence[Tensor], outer: _Uses | None = None) -> _Uses:
+        read = {tensor for node in nodes for tensor in node.reads}
+        read.update(outer.read.intersection(results) if outer else ())
+        return cls(read, read.union(results))
+
+
 @dataclass
 class _Legaliser:
+    """One pass in order of execution. A replacement is legalised in turn, and dropped if any of it stays refused."""
+
     target: TensorRtTarget
     policy: Policy
     ceiling: int
-    on_trial: bool = False  # within a replacement, which one refused node spoils
+    on_trial: bool = False  # within a replacement
     declined: dict[Tensor, str] = field(default_factory=dict)
+    fixed_types: set[Tensor] = field(default_factory=set)
     # What rewrites have found out about tensors, for the nodes that read them.
     constants: ChainMap[Tensor, Tensor] = field(default_factory=ChainMap)
     held: ChainMap[Tensor, Tensor] = field(default_factory=ChainMap)
     better_known: set[Tensor] = field(default_factory=set)
-    fixed_types: set[Tensor] = field(default_factory=set)
 
     def graph(self, graph: Graph) -> Graph:
-        read = {tensor for node in graph.nodes for tensor in node.reads}
         self.fixed_types |= _must_stay_narrow(graph)
-        nodes = self.nodes(graph.nodes, read, read.union(graph.outputs))
+        nodes = self.nodes(graph.nodes, _Uses.of(graph.nodes, graph.outputs))
         return graph if nodes == graph.nodes else graph.with_nodes(nodes).pruned()
 
-    def nodes(self, nodes: list[Node], read: set[Tensor], needed: set[Tensor]) -> list[Node]:
+    def nodes(self, nodes: Sequence[Node], uses: _Uses) -> list[Node]:
         legal = []
-        for node in nodes:
-            current = substitute(node, self.constants)
-            if node.members:
-                inner = {tensor for member in current.members for tensor in member.reads}
-                body = self.nodes(
-                    list(current.members), inner | read.intersection(node.writes), inner.union(node.writes)
-                )
-                legal += [current] if body == list(current.members) else body
+        for old in nodes:
+            node = substitute(old, self.constants)
+            if node.members:  # a call stays only if its function needs no change
+                body = self.nodes(node.members, _Uses.of(node.members, node.writes, uses))
+                legal += [node] if tuple(body) == node.members else body
                 continue
-            if current is not node or not self.better_known.isdisjoint(node.inputs):
-                self.infer_again(current)
-            folded = self.folded(current, read, needed) if current is not node else []
-            legal += folded or self.node(self.inside(current), read, needed)
+            if node is not old or not self.better_known.isdisjoint(node.inputs):
+                self.infer_again(node)
+            folded = self.folded(node, uses) if node is not old else []
+            legal += folded or self.node(self.inside(node), uses)
         return legal
-
-    def folded(self, node: Node, read: set[Tensor], needed: set[Tensor]) -> list[Node]:
-        """Nothing, unless the node's values are known."""
-        pairs = zip(node.writes, evaluate(node) or (), strict=False)
-        values = {tensor: Tensor.constant(tensor.name, value) for tensor, value in pairs}
-        return self.adopt(node, Expansion([], values), node.origin or Origin(node.label, node.op), read, needed)
 
     def inside(self, node: Node) -> Node:
         """The node with its subgraphs legalised as far as they can be. What is left shows in its own verdict."""
@@ -80,14 +85,12 @@ class _Legaliser:
         changed = replace(node, attrs=attrs)
         return node if changed.subgraphs == node.subgraphs else changed
 
-    def node(self, node: Node, read: set[Tensor], needed: set[Tensor]) -> list[Node]:
+    def node(self, node: Node, uses: _Uses) -> list[Node]:
+        forms, objection = self.as_it_is(_without_unused_outputs(node, uses.needed), uses)
         seen = substitute(node, self.held)
-        forms, objection = self.as_it_is(_without_unused_outputs(node, needed), read)
-        if any(isinstance(tensor, Held) for tensor in node.reads):
-            objection = "it reads a value of a type that TensorRT lacks"
         if not objection and seen is node:
             return forms
-        if folded := self.folded(node, read, needed):  # large weights are left unfolded until they stand in the way
+        if folded := self.folded(node, uses):  # large weights stay unfolded until they stand in the way
             return folded
         reasons = []
         for operator in registry.candidates(seen, Serves.TENSORRT):
@@ -97,7 +100,7 @@ class _Legaliser:
                     self.policy.select(node, operator)
                 self.policy.admit(operator)
                 require(self.fixed_types.isdisjoint(node.writes), "what reads its result needs it in this type")
-                return self.adopt(node, expand(seen, operator, needed), origin_of(node, operator), read, needed)
+                return self.adopt(node, expand(seen, operator, uses.needed), origin_of(node, operator), uses)
             except Decline as reason:
                 reasons.append(str(reason))
         if objection:
@@ -106,53 +109,64 @@ class _Legaliser:
                 self.declined[node.writes[0]] = reasons[0]
         return forms
 
-    def as_it_is(self, node: Node, read: set[Tensor]) -> tuple[list[Node], str]:
+    def as_it_is(self, node: Node, uses: _Uses) -> tuple[list[Node], str]:
         """The node at an opset that may be written, and what stands against it there."""
         forms = [node]
+        if any(isinstance(tensor, Held) for tensor in node.reads):
+            return forms, "it reads a value of a type that TensorRT lacks"
         if not node.domain and node.schema and node.opset > self.ceiling:
             try:
                 forms = opsets.convert(node, self.ceiling)
             except Decline as reason:
                 return forms, str(reason)
-        verdicts = (self.target.verdict_within(form, read) for form in forms)
-        objection = next((verdict.reason for verdict in verdicts if verdict.status == "refused"), "")
-        return forms, objection
+        verdicts = (self.target.verdict_within(form, uses.read) for form in forms)
+        return forms, next((verdict.reason for verdict in verdicts if verdict.status == "refused"), "")
 
-    def adopt(
-        self, node: Node, expansion: Expansion, origin: Origin, read: set[Tensor], needed: set[Tensor]
-    ) -> list[Node]:
-        """Legal nodes that write the node's own output tensors. If there are none, nothing is remembered."""
-        trial = replace(self, on_trial=True, constants=ChainMap({}, self.constants), held=ChainMap({}, self.held))
-        results = {output: value for output, value in expansion.results.items() if output in needed}
+    def folded(self, node: Node, uses: _Uses) -> list[Node]:
+        """Nothing, unless the node's values are known."""
+        pairs = zip(node.writes, evaluate(node) or (), strict=False)
+        values = {tensor: Tensor.constant(tensor.name, value) for tensor, value in pairs}
+        return self.adopt(node, Expansion([], values), node.origin or Origin(node.label, node.op), uses)
+
+    def adopt(self, node: Node, expansion: Expansion, origin: Origin, uses: _Uses) -> list[Node]:
+        """Legal nodes that write the node's own output tensors. If it declines, no substitute is remembered.
+
+        Later nodes read a constant or a held result directly. A spare node writes the output for any that cannot,
+        and is pruned otherwise.
+        """
+
+        def step(op: str, source: Tensor, output: Tensor, **attrs: int) -> Node:
+            return Node(op, [source], [output], dict(attrs), f"{origin.node}/{op}", origin=origin)
+
+        results = {output: value for output, value in expansion.results.items() if output in uses.needed}
         written = {tensor for new in expansion.nodes for tensor in new.writes}
         renamed = {value: output for output, value in results.items() if value in written}
-        nodes = [substitute(new, renamed) for new in expansion.nodes]
-        spares: list[Node] = []  # for readers that cannot use a constant or a held value; pruned if there are none
-        kept, held = [], {}
+        nodes, spares = [substitute(new, renamed) for new in expansion.nodes], []
+        wanted: list[Tensor] = []
+        constants: dict[Tensor, Tensor] = {}
+        held: dict[Tensor, Tensor] = {}
         for output, value in results.items():
-            source = renamed.get(value, value)
-            copy = Node("Identity", [source], [output], name=f"{origin.node}/Identity", origin=origin)
             self.learn(output, value)
             if isinstance(value, Held):
-                held[output] = replace(value, parts=tuple(renamed.get(part, part) for part in value.parts))
-                kept += held[output].parts
-                if not isinstance(value, Items):
-                    cast = {"op": "Cast", "name": f"{origin.node}/Cast", "attrs": {"to": value.dtype}}
-                    spares.append(replace(copy, inputs=list(held[output].parts), **cast))  # type: ignore[arg-type]
+                parts = tuple(renamed.get(part, part) for part in value.parts)
+                held[output] = replace(value, parts=parts)
+                wanted += parts
+                spares += [] if isinstance(value, Items) else [step("Cast", parts[0], output, to=value.dtype)]
             elif value.is_constant:
-                trial.constants[output] = replace(value, name=output.name, generated=True)
-                spares.append(replace(copy, inputs=[trial.constants[output]]))
+                constants[output] = replace(value, name=output.name, generated=True)
+                spares.append(step("Identity", constants[output], output))
             else:
-                kept.append(output)
-                nodes += [] if source is output else [copy]
-        nodes = Graph(nodes, [], kept).pruned().nodes
-        inner = {tensor for new in nodes for tensor in new.reads} | read.intersection(kept)
-        legal = trial.nodes(nodes, inner, inner.union(kept))
-        if any(isinstance(value, Items) for value in held.values()):
-            outputs = [old if isinstance(held.get(old), Items) else _unused(old) for old in node.outputs]
-            spares.append(replace(node, outputs=outputs))
-        self.constants.update(trial.constants.maps[0])
-        self.held.update(trial.held.maps[0] | held)
+                wanted.append(output)
+                if (source := renamed.get(value, value)) is not output:
+                    nodes.append(step("Identity", source, output))
+        if lists := [output for output, value in held.items() if isinstance(value, Items)]:
+            spares.append(replace(node, outputs=[y if y in lists else _unused(y) for y in node.outputs]))
+
+        nodes = Graph(nodes, [], wanted).pruned().nodes
+        trial = replace(self, on_trial=True, constants=self.constants.new_child(), held=self.held.new_child())
+        legal = trial.nodes(nodes, _Uses.of(nodes, wanted, uses))
+        self.constants.update({**trial.constants.maps[0], **constants})
+        self.held.update({**trial.held.maps[0], **held})
         return legal + spares
 
     def learn(self, tensor: Tensor, same: Tensor) -> None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -10,12 +11,14 @@ from onnx import TensorProto
 
 from operators.base import Decline, Graph, Node, Tensor, schemas
 from operators.base.graph import FLOATS
-from operators.parser.values import MOVES_DATA
+from operators.parser.values import MOVES_DATA, substitute
+from rewriter.model.opsets import convert
 from rewriter.targets import tensorrt_table as table
 from rewriter.targets.tensorrt_rules import GRID_SAMPLE_NAMES_SINCE, RULES
 from rewriter.targets.verdict import TAKEN, Verdict
 from rewriter.targets.version import Version
 
+_CARRY_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "Cast", "Constant", "Shape", *MOVES_DATA)
 _NEEDS_PLUGIN = Verdict("unknown", "it needs a TensorRT plugin", "load the plugin's library when building the engine")
 _UNOPTIMISED = "start from the model as it was before ONNX Runtime's optimiser or quantizer saved it"
 _INNER_UINT8 = Verdict("refused", "UINT8 is only for the model's inputs and outputs", "keep the tensor in floats")
@@ -30,16 +33,22 @@ class TensorRtTarget:
     def keeps_functions(self) -> bool:
         return self.version >= table.FUNCTIONS_SINCE
 
+    @cached_property
+    def opsets(self) -> range:
+        return table.OPSETS[max(since for since in table.OPSETS if since <= self.version)]
+
     def opset_for(self, model_opset: int) -> int:
         """The model's opset if this release takes it, else the nearest that it does."""
-        taken = table.OPSETS[max(since for since in table.OPSETS if since <= self.version)]
-        return min(max(model_opset, taken[0]), taken[-1])
+        return min(max(model_opset, self.opsets[0]), self.opsets[-1])
 
     def readable_opset(self, graph: Graph, opset: int) -> int:
-        """`opset`, or a lower one if a node would be misread as that opset spells it."""
-        modes = (node.get("mode") for node in _every_node(graph) if node.op == "GridSample")
-        misread = self.version < GRID_SAMPLE_NAMES_SINCE and any(mode != "nearest" for mode in modes)
-        return min(opset, 19) if misread else opset
+        """`opset`, unless a node that stays needs another to be valid, or to be read as it is meant."""
+        nodes = [node for node in _every_node(graph) if node.op in ("GridSample", "LayerNormalization")]
+        if self.version < GRID_SAMPLE_NAMES_SINCE and any(map(_names_its_interpolation, nodes)):
+            opset = min(opset, 19)
+        # ONNX Runtime's optimiser writes LayerNormalization into opsets from before the standard had it.
+        is_early = any(node.is_op("LayerNormalization") and self.verdict(node).taken for node in nodes)
+        return max(opset, 17) if is_early else opset
 
     def verdict(self, node: Node) -> Verdict:
         """Whether the parser takes the node, with all that is in its subgraphs, and computes what ONNX means."""
@@ -57,16 +66,18 @@ class TensorRtTarget:
         return _INNER_UINT8 if verdict.taken and is_inner else verdict
 
     def notices(self, graph: Graph) -> list[str]:
-        """Where the parser narrows a type, which no rewrite can prevent."""
+        """What no rewrite could prevent: a narrowed type, or an opset that the release does not know."""
         nodes = list(_every_node(graph))
         found = []
+        if (opset := max((node.opset for node in nodes if not node.domain), default=0)) > self.opsets[-1]:
+            found.append(f"A node needs opset {opset}, and TensorRT {self.version} documents only {self.opsets[-1]}.")
         if any(tensor.dtype == TensorProto.DOUBLE for node in nodes for tensor in (*node.reads, *node.writes)):
-            found.append("TensorRT computes DOUBLE tensors as FLOAT")
+            found.append("TensorRT computes DOUBLE tensors as FLOAT.")
         if self.version < table.INT64_SINCE:
             # Exporters write "to the end" in a Slice as the largest INT64, which survives clamping.
             wide = [node for node in nodes if node.op != "Slice" and any(map(_exceeds_32_bits, node.reads))]
             if wide:
-                found.append(f"TensorRT {self.version} clamps INT64 to 32 bits: a constant of {wide[0].label} is wider")
+                found.append(f"TensorRT {self.version} clamps INT64 to 32 bits, and {wide[0].label} reads more.")
         return found
 
     def _objections(self, node: Node) -> Iterator[Verdict]:
@@ -92,6 +103,24 @@ class TensorRtTarget:
             with suppress(Decline):
                 if self.version < rule.until and (found := rule.check(node)):
                     yield Verdict("refused", str(found), rule.remedy)
+        yield from self._to_opset(node)
+
+    def _to_opset(self, node: Node) -> Iterator[Verdict]:
+        """The parser checks no opset: it would read the node by the newest definition that it knows."""
+        newest = self.opsets[-1]
+        if node.opset > newest and not node.subgraphs and not node.is_op(*_CARRY_QUANTIZED):
+            # Which types a release takes is the table's business, whatever opset brought them.
+            plain = {
+                x: replace(x, dtype=TensorProto.FLOAT)
+                for x in (*node.reads, *node.writes)
+                if x.dtype == TensorProto.BFLOAT16
+            }
+            try:
+                convert(substitute(node, plain), newest)
+            except Decline as reason:
+                yield Verdict(
+                    "refused", f"this release stops at opset {newest}, and {reason}", f"export at opset {newest}"
+                )
 
     def _to_operator(self, node: Node) -> Iterator[Verdict]:
         since = table.OPERATORS_SINCE.get(node.op, table.NEVER)
@@ -121,8 +150,7 @@ class TensorRtTarget:
         if tensor.dtype == TensorProto.UINT8 and not node.is_op("Shape", "Identity"):
             others = {node.inputs[0].dtype, node.outputs[0].dtype} - {tensor.dtype} if node.is_op("Cast") else set()
             return None if others.intersection(FLOATS) else "UINT8 can only be cast to or from FLOAT and FLOAT16"
-        quantizes = node.is_op("QuantizeLinear", "DequantizeLinear", "Cast", "Constant", "Shape", *MOVES_DATA)
-        if tensor.dtype in table.QUANTIZED_TYPES and not quantizes:
+        if tensor.dtype in table.QUANTIZED_TYPES and not node.is_op(*_CARRY_QUANTIZED):
             return f"{name} exists only between QuantizeLinear and DequantizeLinear"
         return None
 
@@ -130,6 +158,12 @@ class TensorRtTarget:
 def _every_node(graph: Graph) -> Iterator[Node]:
     for node in graph.walk():
         yield from _every_node(Graph(list(node.members), [], [])) if node.members else [node]
+
+
+def _names_its_interpolation(node: Node) -> bool:
+    """Whether it is a GridSample that stays one, and whose mode opset 20 would spell in the new way."""
+    is_planar = node.op == "GridSample" and len(node.inputs[0].shape or range(4)) == 4
+    return is_planar and node.get("mode") != "nearest" and ("mode" in node.attrs or node.opset < 20)
 
 
 def _exceeds_32_bits(tensor: Tensor) -> bool:

@@ -1,0 +1,26 @@
+"""Where TensorRT-RTX, on a machine without a GPU, differs from TensorRT's documentation. The documentation wins."""
+
+# The table takes these, and RTX does not: operators, and a part of the parser's error.
+RTX_REFUSES = (
+    ("DeformConv", "Plugin not found"),  # RTX ships none of TensorRT's plugins
+    ("NonZero RoiAlign", "plugin registry"),
+    ("ScatterElements", "Unsupported reduction type"),
+    ("Attention MatMul Range Resize Upsample", "cudaError"),  # the parser asks the driver, so these need a GPU
+    ("Celu", "The rank of operands"),  # in 16 bits
+    ("Range", "only supports int32, int64, and float"),
+    ("DequantizeLinear", "even number of elements"),
+)
+
+# RTX parses these, and the table refuses them: operators, and a part of our reason.
+RTX_PARSES = (
+    # Parsed, but not as the standard means them.
+    ("Trilu", "`upper` is not given"),
+    ("GRU LSTM RNN", "layout=1"),
+    ("Attention", "window_size"),
+    ("HammingWindow MeanVarianceNormalization", "stops at opset"),
+    # More than TensorRT 11.1 documents.
+    ("Attention", "`nonpad_kv_seqlen`"),
+    ("Attention", "rank 4"),
+    ("GridSample", "rank 5"),
+    ("Add CastLike Clip Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mul Sub", "exists only between"),
+)

@@ -1,0 +1,70 @@
+"""The newest release's table against the real parser, over ONNX's own test cases."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from rtx_differences import RTX_PARSES, RTX_REFUSES
+
+from rewriter.model.load import load
+from rewriter.model.prepare import prepare
+from rewriter.targets.tensorrt import TensorRtTarget
+from rewriter.targets.version import Version
+
+trt = pytest.importorskip("tensorrt_rtx")
+
+
+def frozen(case):
+    """The case's model with its parameters as constants, as they are in real models."""
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    for value, data in list(zip(model.graph.input, case.data_sets[0][0], strict=False))[1:]:
+        is_plain = isinstance(data, np.ndarray | np.generic) and data.dtype.kind in "iu"
+        if is_plain or (isinstance(data, np.ndarray | np.generic) and data.ndim == 0):
+            model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(data), value.name))
+            model.graph.input.remove(value)
+    model.ir_version = max(model.ir_version, 4)
+    return model
+
+
+def parser_error(model, logger):
+    builder = trt.Builder(logger)
+    network = builder.create_network(0)
+    parser = trt.OnnxParser(network, logger)
+    return "" if parser.parse(model.SerializeToString()) else parser.get_error(0).desc()
+
+
+@pytest.fixture(scope="module")
+def disagreements():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = [case for case in collect_testcases(None) if "expanded" not in case.name]
+    target, logger, found = TensorRtTarget(Version(11, 1)), trt.Logger(trt.Logger.INTERNAL_ERROR), []
+    for case in cases:
+        model = frozen(case)
+        graph = prepare(load(model), input_shapes={}, static=False, keep_functions=True).graph
+        if len(graph.nodes) == len(model.graph.node):  # else it folded, and nothing is left to judge
+            reason = next((verdict.reason for verdict in target.verdicts(graph).values() if not verdict.taken), "")
+            error = parser_error(model, logger)
+            if bool(reason) != bool(error):
+                found.append((case.name, model.graph.node[-1].op_type, reason, error))
+    return found
+
+
+def explanation(op, reason, error):
+    known = RTX_PARSES if reason else RTX_REFUSES
+    return next(((ops, text) for ops, text in known if op in ops.split() and text in reason + error), None)
+
+
+def test_the_table_and_the_parser_differ_only_where_it_is_known(disagreements):
+    assert [item for item in disagreements if not explanation(*item[1:])] == []
+
+
+@pytest.mark.skipif(
+    not trt.__version__.startswith("1.7.") or onnx.defs.onnx_opset_version() != 29,
+    reason="the list was made with TensorRT-RTX 1.7 and ONNX 1.24",
+)
+def test_every_known_difference_still_occurs(disagreements):
+    assert {explanation(*item[1:]) for item in disagreements} - {None} == {*RTX_PARSES, *RTX_REFUSES}
