@@ -136,7 +136,8 @@ def _check_interface(original: onnx.ModelProto, result: onnx.ModelProto) -> None
 
 def _check_taken(operator: Operator, report: Report, must_apply: bool) -> None:
     _demand(not report.left, f"still refused: {_reasons(report)}")
-    if must_apply and report.before.refused_layers and report.after.layers:
+    own = [layer for layer in report.before.nodes if layer.op in operator.op_types] or report.before.nodes
+    if must_apply and report.after.layers and any(layer.device == "gpu" and layer.reason for layer in own):
         used = {name for rewritten in report.rewrites for name in rewritten.operators}
         # An operator that needs no layer, as a Reshape does on DLA, leaves no trace.
         traceless = any(not item.layers and item.op in operator.op_types for item in report.rewrites)

@@ -14,12 +14,13 @@ function element(tag, className, ...children) {
 
 function tableRow([name, op, kind, place, reason, rewrite]) {
   const verdict = element("span", "key", element("i", kind), labels[kind]);
+  const breakable = name.split(/(?=\/)/).flatMap((part) => [part, document.createElement("wbr")]);
   return element(
     "tr", "",
-    element("td", "name", name),
+    element("td", "name", ...breakable),
     element("td", "", op),
     element("td", "verdict", verdict, " ", element("span", "quiet", place)),
-    element("td", "", reason),
+    element("td", "story", reason),
     element("td", "story", rewrite),
   );
 }
