@@ -64,7 +64,7 @@ def test_a_shape_that_a_node_cannot_take_names_the_node():
 def test_an_open_batch_is_pinned_wherever_its_name_stands():
     result = prepared(model("(float[N,4] x, float[2,N,4] h) => (float[2,N,4] y) { y = Add(x, h) }"), static=True)
     assert result.graph.outputs[0].shape == (2, 1, 4)
-    assert "pinned from [N, 4] to [1, 4]" in result.notices[0]
+    assert "pinned: 'x' from [N, 4] to [1, 4]; 'h' from" in result.notices[0]
 
 
 def test_static_shape_arithmetic_folds_away():

@@ -29,11 +29,9 @@ def save(file: ModelFile, path: str | os.PathLike[str], companions: Mapping[Path
     Weights go to PATH.data if some were external or if they do not fit in one file.
     """
     path, proto = Path(path), file.proto
-    files: dict[Path, Iterable[bytes]] = {name: [data] for name, data in (companions or {}).items()}
-    tensors = list(all_tensors(proto))
-    if any(map(is_external, tensors)) or sum(map(byte_size, tensors)) > _LARGEST_EMBEDDED:
-        data_path = _data_path(file, path)
-        proto, files[data_path] = _split(file, data_path.name)
+    files: dict[Path, Iterable[bytes]] = {name: [content] for name, content in (companions or {}).items()}
+    if data := data_path(file, path):
+        proto, files[data] = _split(file, data.name)
     write_together(files | {path: [proto.SerializeToString(deterministic=True)]})
 
 
@@ -107,8 +105,11 @@ def _stoppable() -> Iterator[None]:
         yield
 
 
-def _data_path(file: ModelFile, path: Path) -> Path:
-    """PATH.data, unless the input keeps its weights there and is to outlive this."""
+def data_path(file: ModelFile, path: str | os.PathLike[str]) -> Path | None:
+    """Where `save` puts the weights, if not in the model: PATH.data, unless an input that lives on has that file."""
+    path, tensors = Path(path), list(all_tensors(file.proto))
+    if not any(map(is_external, tensors)) and sum(map(byte_size, tensors)) <= _LARGEST_EMBEDDED:
+        return None
     source = file.origin or file
     in_use: set[Path] = set()
     if source.path is not None and source.path.resolve() != path.resolve():

@@ -46,7 +46,7 @@ def pin(graph: Graph, shapes: Mapping[str, Sequence[int]], *, static: bool) -> l
         sizes |= {dim: int(size) for dim, size in zip(tensor.shape or (), shape, strict=False) if isinstance(dim, str)}
         tensor.shape = tuple(map(int, shape))
 
-    notices = []
+    pinned: dict[str, list[str]] = {}
     still_open = [tensor for tensor in graph.inputs if static and tensor.dtype and not tensor.is_static]
     for tensor in still_open:
         if tensor.shape and isinstance(tensor.shape[0], str):
@@ -61,14 +61,12 @@ def pin(graph: Graph, shapes: Mapping[str, Sequence[int]], *, static: bool) -> l
                 f"input {tensor.name!r} has the open shape {_text(before)}, and DLA needs a static one; "
                 f"give it with --input-shape {repr(tensor.name)[1:-1]}:{example}"
             )
-        notices.append(
-            f"Input {tensor.name!r} was pinned from {_text(before)} to {_text(tensor.shape)}, "
-            "since DLA needs static shapes; choose another with --input-shape."
-        )
+        pinned.setdefault(f"from {_text(before)} to {_text(tensor.shape)}", []).append(repr(tensor.name))
     if sizes:
         for tensor in (tensor for node in graph.walk() for tensor in node.writes if tensor.shape):
             tensor.shape = tuple(sizes.get(dim, dim) for dim in tensor.shape or ())
-    return notices
+    said = "; ".join(f"{', '.join(names)} {change}" for change, names in pinned.items())
+    return [f"DLA needs static shapes, so inputs were pinned: {said}. --input-shape chooses others."] if said else []
 
 
 def _check_fit(tensor: Tensor, shape: Sequence[int]) -> None:
