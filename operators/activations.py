@@ -54,7 +54,7 @@ class ClipToAnyBounds(Decomposition):
             for op, limit in limits.items():
                 x = x if limit is None else b.op(op, x, limit)
             return x
-        low, high = np.reshape(node.get("min", -math.inf), ()).item(), np.reshape(node.get("max", math.inf), ()).item()
+        low, high = bounds.clip_limits(node)
         if bounds.of(x).finite:  # then a bound beyond FP16's range never acts
             low, high = -math.inf if low <= -FP16_MAX else low, math.inf if high >= FP16_MAX else high
         for bound in (low, high):

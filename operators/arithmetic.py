@@ -15,8 +15,9 @@ LARGEST_POWER = 16
 def single_exponent(node: Node) -> float | None:
     """The exponent of a Pow, if it is one constant for all elements."""
     exponent = node.inputs[1]
-    values = np.unique(exponent.array) if exponent.is_constant else []
-    return float(values[0]) if len(values) == 1 else None
+    if not exponent.is_constant or len(values := np.unique(exponent.array)) != 1:
+        return None
+    return float(values[0])
 
 
 def whole_power(x: Tensor, exponent: int) -> Tensor:

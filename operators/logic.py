@@ -65,6 +65,8 @@ class Where(Decomposition):
         yield Case([mask(3, 1), np.zeros((3, 5), np.float32), (3, 1)])
         yield Case([np.array([True, False, True]), Input((2, 3), np.float16), Input((2, 3), np.float16)])
         yield Case([mask(2, 3), (2, 3), floats(-np.inf)]).declined("infinite")
+        yield Case.graph("""(bool[1,2,3,4] m, float[1,2,3,4] x) => (float[1,2,3,4] y) {
+            e = Exp(x)  y = Where(m, e, x) }""").declined("infinite")
         yield Case([mask(2, 3), Input((2, 3), np.int64), Input((2, 3), np.int64)]).declined("int64")
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:

@@ -83,3 +83,10 @@ def test_a_confident_log_softmax_keeps_its_small_value(half, margins, error):
     x = -np.outer(margins, [0, 1, 1])
     built = model(f"({declare(x=x.shape)}) => ({declare(y=x.shape)}) {{ y = LogSoftmax(x) }}")
     np.testing.assert_allclose(result(built, {"x": x}, half)[:, 0], -np.log1p(2 * np.exp(x[:, 1])), rtol=error)
+
+
+def test_a_nan_on_the_side_not_chosen_stays_out_of_the_result():
+    built = model("(bool[1,4] m, float[1,4] x) => (float[1,4] y) { r = Sqrt(x)  y = Where(m, r, x) }")
+    x = np.float32([[-1, 4, -9, 16]])
+    got = open_runner(ModelFile(rewrite(built, verify=False).model, None)).infer({"m": x > 0, "x": x})["y"]
+    np.testing.assert_array_equal(got, [[-1, 2, -9, 4]])

@@ -65,6 +65,7 @@ NEAR_MISSES = {
     "an early threshold": "s = Softplus(x)  g = Greater(x, two)  y = Where(g, x, s)",
     "another numerator": f"{ROOT}  y = Div(x, r)",
     "a signed sum": "t = ReduceSum(x, last)  e = Add(t, half)  y = Div(x, e)",
+    "a squared sum": "n = ReduceL1<axes=[2]>(x)  s = Mul(n, n)  e = Add(s, two)  r = Sqrt(e)  y = Div(x, r)",
     "no root": f"{VARIANCE}  e = Add(v, eps)  y = Div(d, e)",
     "a dropped axis": f"{CENTRED}  v = ReduceMean<axes=[2], keepdims=0>(s)  r = Sqrt(v)  y = Div(d, r)",
     "the mean added": f"{ROOT}  i = Reciprocal(r)  p = Mul(x, i)  q = Mul(m, i)  c = Add(bias, q)  y = Add(p, c)",

@@ -1,11 +1,13 @@
 """What a node's outputs can hold, given what its inputs can.
 
-Activations are taken to be finite in FP16, except after a constant beyond its range, or an operator that has a pole
-or grows exponentially, up to the next bounded operator. Ranges come from interval arithmetic.
+Activations are taken to be finite in FP16, except after a constant beyond its range, or an operator that may meet a
+pole, leave its domain or grow exponentially, up to the next bounded operator.
+Ranges come from interval arithmetic.
 """
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from typing import TypeAlias
 
@@ -48,6 +50,7 @@ _INCREASING: dict[str, Callable[[Array], Array]] = {
     "Sqrt": lambda x: np.sqrt(np.maximum(x, 0)),
 }
 _BOUNDED = {"Softmax", "Hardmax", "Sigmoid", "HardSigmoid", "Tanh", "Erf", "Clip", "Max", "Min", "Relu"}
+_UNRULY = {"Log1p", "ReduceLogSum", "Sinh", "Cosh", "Tan", "Asin", "Acos", "Acosh", "Atanh"}
 
 
 def of(tensor: Tensor) -> Bounds:
@@ -80,12 +83,9 @@ def propagate(node: Node) -> None:
     finite = all(bounds.finite for bounds in known)
     low, high = _ANY
     if node.inputs and not node.domain and node.outputs[0].dtype in _REALS:
-        try:
-            with np.errstate(all="ignore"):
-                low, high = _range(node)
+        with suppress(Decline), np.errstate(all="ignore"):  # a parameter or a shape may not be known
+            low, high = _range(node)
             finite = _is_finite(node, finite, max(-low, high))
-        except Decline:  # a parameter or a shape is not known
-            finite = finite and not node.is_op("Pow")
     observed = (low, high) != _ANY and any(bounds.observed for bounds in known)
     for tensor in node.writes:
         if tensor.dtype in _REALS and not tensor.bounds.observed:
@@ -122,6 +122,11 @@ def is_clear_of_zero(tensor: Tensor) -> bool:
     return bounds.finite and max(bounds.low, -bounds.high) >= SMALLEST_DIVISOR
 
 
+def clip_limits(node: Node) -> Interval:
+    """A Clip's constant bounds, which some exporters write as lists of one."""
+    return np.reshape(node.get("min", -math.inf), ()).item(), np.reshape(node.get("max", math.inf), ()).item()
+
+
 def _measure(values: Array) -> Bounds:
     low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
     # FP16's last value counts as beyond it: float16 masks hold it, and the least addition overflows.
@@ -140,23 +145,28 @@ def _interval(tensor: Tensor) -> Interval:
 def _is_finite(node: Node, operands_are: bool, largest: float) -> bool:
     if node.op in _BOUNDED and largest <= FP16_MAX:
         return True
-    x = of(node.inputs[0]) if node.op in ("Clip", "Log", "Pow") else _UNKNOWN
+    x, last = node.inputs[0], node.inputs[-1]
     match node.op:
         case "Clip":  # exporters write "no bound" as the largest float
-            return x.finite and max(node.get("min", 0), -node.get("max", 0)) <= FP16_MAX
-        case "Exp":
+            low, high = clip_limits(node)
+            return of(x).finite and max(low, -high) <= FP16_MAX
+        case "Exp" | "Expm1":
             return largest <= FP16_MAX
         case "Log":
-            return operands_are and x.low > 0
+            return operands_are and of(x).low > 0
+        case "Sqrt":
+            return operands_are and of(x).low >= 0
         case "Div" | "Reciprocal":
-            low, high = _interval(node.inputs[-1])
-            divisor = node.inputs[-1]
-            return operands_are and (low > 0 or high < 0 or (divisor.is_constant and bool(divisor.array.all())))
+            return operands_are and (_excludes_zero(last) or (last.is_constant and bool(last.array.all())))
         case "Pow":
-            return operands_are and (x.low > 0 or x.high < 0 or not of(node.inputs[1]).high < 0)
-        case "ReduceLogSum" | "Sinh" | "Cosh" | "Tan" | "Atanh":
-            return False
-    return operands_are
+            is_whole = last.is_constant and not np.any(last.array % 1)
+            has_pole = not last.is_constant or np.any(last.array < 0)
+            return operands_are and (is_whole or of(x).low >= 0) and (not has_pole or _excludes_zero(x))
+    return operands_are and node.op not in _UNRULY
+
+
+def _excludes_zero(tensor: Tensor) -> bool:
+    return of(tensor).low > 0 or of(tensor).high < 0
 
 
 def _range(node: Node) -> Interval:
@@ -199,7 +209,7 @@ def _arithmetic_range(node: Node) -> Interval:
         case "Min":
             return min(lows), min(highs)
         case "Clip":
-            return _span(np.minimum(np.maximum(x, node.get("min", -math.inf)), node.get("max", math.inf)))
+            return _span(np.clip(x, *clip_limits(node)))
         case "Concat" | "Mean":
             return reduce(_union, operands)
         case "Where":

@@ -31,6 +31,6 @@ def _form_ending_at(node: Node, index: Index, policy: Policy) -> Node | None:
                 for operator in candidates(form, Serves.DLA)[:1]:
                     policy.admit(operator)
                 return form
-        except Decline:  # it is some other computation, or one that the options rule out
+        except (Decline, OverflowError):  # it is some other computation, or one that the options rule out
             continue
     return None

@@ -82,13 +82,13 @@ def _norm(end: Node, index: Index, spread: _Spread, centred: Tensor | None, rest
 
 
 def _spread(tensor: Tensor, power: float, index: Index) -> _Spread | None:
-    """What `tensor ** power` is, if it is a root mean square, with or without a guard against 0."""
+    """What `tensor ** power` is, if it is a root mean square or a mean magnitude, with or without a guard against 0."""
     if power not in (0.5, 1):
         return None
     guard, least = None, 0.0
     if node := index.maker(tensor, "Add", "Max", "Clip"):
         if node.op == "Clip":
-            require(node.get("max", math.inf) > 1e38, "it is clipped from above")
+            require(bounds.clip_limits(node)[1] > 1e38, "it is clipped from above")
         operands = sorted(node.inputs[:2] if node.op == "Clip" else node.inputs, key=lambda x: x.is_constant)
         if len(operands) != 2 or (value := scalar(operands[1])) is None or value < 0:
             return None
@@ -102,6 +102,7 @@ def _spread(tensor: Tensor, power: float, index: Index) -> _Spread | None:
         return None
     found.factor *= (outer_gain * inner_gain**outer_power) ** power
     if power == 0.5 and guard == "Add":
+        require(found.p == 2, "a mean magnitude has no root to add epsilon under")
         found.epsilon = least / found.factor**2
     else:
         found.epsilon, found.guard = least**power / found.factor, guard
