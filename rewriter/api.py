@@ -46,6 +46,7 @@ def rewrite(
     in is not changed. Raises CheckError if a check fails and InputError for bad input; then no model is written.
     """
     request = Request(model, target, trt_version, jetpack, input_shapes or {}, exact, all_dla, only, skip, load_inputs)
+    backends = [backends] if isinstance(backends, str) else backends
     if backends and not verify:
         raise InputError("--backend says where to compare, and --no-verify says not to. Give only one.")
     reports = report_paths(reports, spare=(model, output, load_inputs, calib))

@@ -16,7 +16,6 @@ from rewriter.driver.run import run
 from rewriter.model.file import Model, ModelFile
 from rewriter.model.load import load
 from rewriter.model.prepare import prepare
-from rewriter.model.protos import all_nodes
 from rewriter.report import findings
 from rewriter.report.wording import sample
 from rewriter.results import Report, Rewrite
@@ -73,12 +72,11 @@ def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
     is_dla = isinstance(target, DlaTarget)
     progress("Loading")
     original = load(request.source)
-    policy = _policy(request, original)
-
     progress("Preparing")
     prepared = prepare(
         original, input_shapes=request.input_shapes, static=is_dla, keep_functions=target.keeps_functions
     )
+    only, skip = selection.narrowing(request.only, request.skip, original.proto, prepared.graph)
     shapes = {**request.input_shapes, **{x.name: x.dims for x in prepared.graph.inputs if x.is_static}}
     feeds = None if request.inputs is None else load_inputs(request.inputs, original, shapes)
     as_it_is = target.for_file(prepared.opset) if isinstance(target, DlaTarget) else target
@@ -87,7 +85,9 @@ def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
     observed = _observe(prepared.graph, board.reference(original), feeds) if feeds and is_dla else []
 
     progress("Rewriting")
-    outcome = run(prepared.graph, target, policy, target.opset_for(prepared.opset))
+    outcome = run(
+        prepared.graph, target, Policy(request.exact, request.all_dla, only, skip), target.opset_for(prepared.opset)
+    )
     model = board.after_rewrite(prepared.with_graph(outcome.graph))
     after = _survey(model.graph, target, pin=True)
     rewrites = findings.rewrites(before, after)
@@ -108,22 +108,6 @@ def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
         notices=(*model.notices, *_target_notices(target, model.graph), *_range_notices(observed, rewrites)),
     )
     return Plan(original, prepared, model, shapes, feeds, after.placement, board, report)
-
-
-def _policy(request: Request, original: ModelFile) -> Policy:
-    if not (request.only or request.skip):
-        return Policy(request.exact, request.all_dla)
-    nodes = [node for body in (original.proto.graph, *original.proto.functions) for node in all_nodes(body.node)]
-    types = selection.operator_names() | {node.op_type for node in nodes}
-    labels = {node.name or next(filter(None, node.output), "") for node in nodes}
-    return Policy(
-        request.exact,
-        request.all_dla,
-        selection.resolve(request.only, types, "--only: there is no operator", "`onnx-rewrite ops` lists them."),
-        selection.resolve(
-            request.skip, types | labels, "--skip: there is no operator or node", "An HTML report lists the nodes."
-        ),
-    )
 
 
 def _survey(graph: Graph, target: Target, pin: bool) -> findings.Survey:

@@ -248,14 +248,26 @@ def test_dla_io_leaves_no_edge_layer_and_says_how_to_map(cli):
 
 def test_the_cache_is_written_with_the_model_or_not_at_all(cli):
     np.save("real.npy", np.random.default_rng(0).standard_normal((4, 16, 8, 8), np.float32))
-    flags = ["out.onnx", "--int8", "--load-inputs", "real.npy", "--strict"]
+    flags = ["out.onnx", "--int8", "--load-inputs", "real.npy", "--strict", "--report", "r.json", "--report", "r.html"]
     assert cli("floor.onnx", *flags).code == 1
     assert not list(Path().glob("out.*"))
     assert "--calib=out.cache" in cli("in.onnx", *flags).out
     assert sorted(path.name for path in Path().glob("out.*")) == ["out.cache", "out.onnx"]
+    assert json.loads(Path("r.json").read_text())["int8"]["scales"]["x"] > 0
 
 
 def test_a_quantised_model_is_pointed_to_int8(cli):
     body = "q = QuantizeLinear(a, scale, zero)  b = DequantizeLinear(q, scale, zero)"
     onnx.save(between_convs(body, scale=np.float32(0.05), zero=np.int8(0)), "qdq.onnx")
     assert "--int8" in cli("qdq.onnx", "out.onnx", "--no-verify").out.partition("Numbers")[0]
+
+
+@pytest.mark.parametrize(("name", "left"), [("first", 1), ("first/minus", 1), ("Negate", 2)])
+def test_skip_reaches_into_a_local_function(cli, name, left):
+    caller = between_convs("[first] n = local.Negate(a)  r = Conv(n, w)  [second] b = local.Negate(r)")
+    caller.opset_import.add(domain="local", version=1)
+    function = '<domain: "local", opset_import: ["": 17]> Negate (p) => (q) { [minus] q = Neg(p) }'
+    caller.functions.append(onnx.parser.parse_function(function))
+    onnx.save(caller, "caller.onnx")
+    assert cli("caller.onnx", "out.onnx", "--skip", name).code == 0
+    assert ops("out.onnx").count("Neg") == left

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from operators.base import Operator, Serves
 from operators.registry import all_operators
-from rewriter.selection import resolve
+from rewriter.selection import OPS_HINT, resolve
 
 
 class Entry(NamedTuple):
@@ -19,7 +19,7 @@ class Entry(NamedTuple):
 def select_operators(names: Iterable[str] = ()) -> list[Operator]:
     """The operators with these names or for these ONNX types, or all."""
     known = {operator: {operator.name, *operator.op_types} for operator in all_operators()}
-    wanted = resolve(names, set().union(*known.values()), "there is no operator", "`onnx-rewrite ops` lists them.")
+    wanted = resolve(names, set().union(*known.values()), "there is no operator", OPS_HINT)
     chosen = [operator for operator, own in known.items() if not wanted or own & wanted]
     return sorted(chosen, key=lambda operator: operator.name.lower())
 
