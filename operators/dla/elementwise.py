@@ -77,7 +77,7 @@ class BatchNormalization(Decomposition):
         x = node.inputs[0]
         scale, shift, mean, variance = (wide(p).reshape(-1, *[1] * (x.rank - 2)) for p in node.inputs[1:])
         scale = scale / np.sqrt(variance + node["epsilon"])
-        return x * scale + (shift - mean * scale)
+        return b.op("Add", x * scale, shift - mean * scale)
 
 
 class PRelu(Decomposition):

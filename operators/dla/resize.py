@@ -79,4 +79,4 @@ def _resampled(layers: Layers, x: Value, axis: int, matrix: Array) -> Value:
 def _half_pixel(inputs: int, scale: int) -> Array:
     """The matrix of DLA's own linear Resize."""
     centres = np.clip((np.arange(inputs * scale) + 0.5) / scale - 0.5, 0, inputs - 1)
-    return np.maximum(1 - np.abs(np.subtract.outer(centres, np.arange(inputs))), 0)
+    return np.asarray(np.maximum(1 - np.abs(np.subtract.outer(centres, np.arange(inputs))), 0))

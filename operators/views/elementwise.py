@@ -7,10 +7,11 @@ from collections.abc import Callable
 import numpy as np
 
 from operators.base import Array, Tensor
+from operators.views.constants import with_constant, without_repeats
 from operators.views.frame import Frame, frame_for
 from operators.views.layers import Layers
 from operators.views.layout import C, H, W
-from operators.views.moves import Operand, anchor_of, by_pieces, enter, expand, settle, store, with_constant
+from operators.views.moves import Operand, anchor_of, by_pieces, enter, expand, settle, store
 from operators.views.realise import realise, strided
 from operators.views.value import Value, View
 
@@ -46,9 +47,7 @@ def combine(layers: Layers, op: str, first: Operand, second: Operand) -> Value:
 
 
 def _with_constant(layers: Layers, op: str, x: View, constant: Array) -> Value:
-    for axis in range(constant.ndim):
-        first = constant.take([0], axis)
-        constant = first if (constant == first).all() else constant
+    constant = without_repeats(constant)
     varying = [axis for axis, size in enumerate(constant.shape) if size > 1]
     if not varying:
         return each(layers, x, lambda tensor: with_constant(layers, op, tensor, constant.reshape(1, 1, 1, 1)))

@@ -67,7 +67,7 @@ def _two_convs(first: Node, second: Node) -> Node | None:
         return _merged(first, second, second, (second.inputs[1].array, _bias(second)), pads=pads, auto_pad="NOTSET")
     if (picks := _picks_of(first)) is not None and second["group"] == 1 and first.inputs[0].dims[1] <= len(picks):
         weights = np.zeros((second.inputs[1].dims[0], first.inputs[0].dims[1], *second.inputs[1].dims[2:]))
-        np.add.at(weights, (slice(None), picks), wide(second.inputs[1]))
+        np.add.at(weights.swapaxes(0, 1), picks, wide(second.inputs[1]).swapaxes(0, 1))
         return _merged(first, second, second, (weights, _bias(second)))
     if (picks := _picks_of(second)) is not None and first["group"] == 1 and len(picks) <= second.inputs[0].dims[1]:
         return _merged(first, second, first, (first.inputs[1].array[picks], _bias(first)[picks]))
@@ -138,7 +138,7 @@ def _is_safe(weights: Array, bias: Array, *before: Array) -> bool:
     """Whether FP16 holds the new weights, or at least holds them no worse than those that they were made of."""
 
     def largest(values: Array) -> Array:
-        return np.abs(values).reshape(len(values), -1).max(1)
+        return np.asarray(np.abs(values).reshape(len(values), -1).max(1))
 
     size, smallest_before = largest(weights), np.min([largest(values) for values in before], 0)
     keeps_digits = (size >= FP16_NORMAL * _HEADROOM) | (size >= smallest_before / 2) | (size < size.max() / 2**11)

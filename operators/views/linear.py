@@ -13,7 +13,7 @@ from operators.views.elementwise import combine
 from operators.views.frame import Frame, frame_for
 from operators.views.kernel import Kernel
 from operators.views.layers import Layers
-from operators.views.layout import C, H, N, W
+from operators.views.layout import C, H, W
 from operators.views.moves import by_pieces, store, take, whole
 from operators.views.value import Pieces, Value, View, pieces, spans
 from operators.views.window import Window
@@ -72,15 +72,12 @@ def _grouped(layers: Layers, x: View, frame: Frame, axis: int, matrices: Array) 
 
 def _fills_a_kernel(layers: Layers, x: View, axis: int) -> bool:
     """Whether the axis has C and all of H or W to itself, as a flattened feature map does."""
-    homes = x.layout.homes(axis)
-    if (
-        not x.on_dla
-        or homes <= {C}
-        or homes & {N, None}
-        or any(x.layout.guests(h) - {axis} for h in (C, H, W) if h in homes or h == C)
-    ):
+    if not x.on_dla or x.layout.homes(axis) <= {C} or not x.layout.homes(axis) <= {C, H, W}:
         return False
-    return all(len(x.layout.tables[home]) <= layers.limits.conv_kernel for home in (H, W) if home in homes)
+    frame = frame_for(layers, x)
+    own = {slot.home for slot in frame.axes[axis]}
+    others = {slot.home for k, slots in enumerate(frame.axes) if k != axis for slot in slots}
+    return others.isdisjoint({C, *own}) and all(frame.stored[home] <= layers.limits.conv_kernel for home in own - {C})
 
 
 def _as_kernel(layers: Layers, x: View, axis: int, matrix: Array) -> View:

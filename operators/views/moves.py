@@ -11,10 +11,9 @@ import numpy as np
 
 from operators.base import Array, Shape, Tensor, require
 from operators.base.builder import integers
-from operators.base.graph import FP16_MAX
 from operators.views import stored
+from operators.views.constants import filled, with_constant
 from operators.views.frame import Frame, frame_for
-from operators.views.kernel import Kernel, apply
 from operators.views.layers import BATCH_IS_FIXED, Layers
 from operators.views.layout import C, Digit, H, N, W, is_identity, runs
 from operators.views.realise import realise, realise_loosely, strided
@@ -254,7 +253,7 @@ def join(layers: Layers, operands: Sequence[Operand], axis: int) -> View:
     frame = frame.with_axis(axis, total)
     if home == C:
         held = [
-            (_filled(layers, model, f.arrange(x), f.stored[C]), np.arange(f.stored[C]))
+            (filled(layers, model, f.arrange(x), f.stored[C]), np.arange(f.stored[C]))
             if isinstance(x, np.ndarray)
             else store(layers, x, f)
             for x, f in zip(parts, own, strict=True)
@@ -291,28 +290,3 @@ def _home_for_joining(layers: Layers, anchor: View, axis: int) -> int:
         preferred = [axis] if len(anchor.shape) == 4 and axis != N else []
         return next((home for home in (*preferred, H, W) if not layout.guests(home)), C)
     return C if C in homes else W if homes == {W} else H
-
-
-def _filled(layers: Layers, like: Tensor, constant: Array, channels: int) -> Tensor:
-    """A constant as an activation, since DLA's Concat takes nothing else: zeros from a Conv, plus the values."""
-    layers.require_finite()
-    zeros = apply(layers, stored.crop(layers, like, C, range(1)), Kernel(np.zeros((channels, 1, 1, 1))))
-    return with_constant(layers, "Add", zeros, constant)
-
-
-def with_constant(layers: Layers, op: str, x: Tensor, constant: Array) -> Tensor:
-    """An element-wise layer with a rank-4 constant: as a Scale where one can do it, which is the safer."""
-    for axis in (N, H, W):
-        first = constant.take([0], axis)
-        constant = first if (constant == first).all() else constant
-    if op in ("Add", "Mul") and (constant == (op == "Mul")).all():
-        return x
-    if op in ("Add", "Mul") and constant.size == constant.shape[C] and np.abs(constant).max() <= FP16_MAX:
-        return layers.affine(x, constant.ravel(), 0) if op == "Mul" else layers.affine(x, 1, constant.ravel())
-    if op == "Max" and not constant.any():
-        return layers.add("Relu", x)
-    if op == "Min" and not constant.any():
-        return layers.affine(layers.add("Relu", layers.affine(x, -1, 0)), -1, 0)
-    flat = constant.shape[H:] == (1, 1) and layers.limits.broadcast
-    shape = (constant.shape[N] if layers.limits.broadcast else x.dims[N], x.dims[C], *((1, 1) if flat else x.dims[H:]))
-    return layers.add(op, x, np.broadcast_to(constant, shape).astype(x.numpy_dtype))

@@ -42,7 +42,7 @@ def unprofitable(emission: Emission, before: Placement, after: Placement) -> dic
         made.setdefault(emission.made_for[layer.writes[0]], []).append(layer)
     after_gpu, before_gpu = _reached(steps, computing)
     consumers, results = steps.consumers(), set(steps.outputs)
-    dropped = {}
+    dropped: dict[Node, str] = {}
     for region in _regions(steps, off_dla):
         changed = [node for node in region if node in emission.rewritten]
         if not changed:

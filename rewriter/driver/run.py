@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from operators.base import Graph, Node
-from operators.views.layers import BATCH_IS_FIXED, Entry
+from operators.base import Graph, Node, Tensor
+from operators.views.layers import Entry
 from rewriter.driver.emit import emit
 from rewriter.driver.entry import entry_for
 from rewriter.driver.fold import fold
@@ -51,16 +51,24 @@ def _move_to_dla(graph: Graph, target: DlaTarget, policy: Policy) -> Outcome:
     recognised = recognise(graph, policy)
     entry = entry_for(recognised)
     plan = _plan(graph, recognised, target, policy, entry, before)
-    if any(BATCH_IS_FIXED in reason or "batch" in reason for reason in plan.reasons.values()):
+    if any("batch" in reason for reason in plan.reasons.values()):
         folded = _plan(graph, recognised, target, policy, replace(entry, batch=None), before)
         plan = folded if folded.cost[:2] < plan.cost[:2] else plan
-    declined = {}
+    declined: dict[Tensor, str] = {}
     for node, reason in plan.reasons.items():
         for part in (*node.members, node):
             if reason and part.writes:
                 carries = reason == NO_GAIN and part.is_op("Reshape", "Transpose", "Cast")
                 declined.setdefault(part.writes[0], _CARRIES_DATA if carries else reason)
-    return Outcome(plan.graph, declined)
+    return Outcome(graph if plan.graph is graph else _without_constant_copies(plan.graph), declined)
+
+
+def _without_constant_copies(graph: Graph) -> Graph:
+    """An output that has turned out constant becomes a constant, as preparing the result would make it."""
+    copies = {node for node in graph.nodes if node.is_op("Identity") and node.inputs[0].is_constant}
+    for node in copies:
+        node.outputs[0].data = node.inputs[0].array
+    return graph.with_nodes([node for node in graph.nodes if node not in copies])
 
 
 def _plan(graph: Graph, recognised: Graph, target: DlaTarget, policy: Policy, entry: Entry, before: Placement) -> _Plan:
