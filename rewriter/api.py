@@ -9,8 +9,8 @@ from onnx import ModelProto
 from rewriter import checks
 from rewriter.errors import CheckError, InputError
 from rewriter.model.export import to_proto
-from rewriter.model.save import check_writable, save
-from rewriter.model.weights import has_external_data, self_contained
+from rewriter.model.save import check_writable, data_path, save
+from rewriter.model.weights import self_contained
 from rewriter.pipeline import Request, StrPath, plan, progress
 from rewriter.report.files import rendered, report_paths, write_reports
 from rewriter.results import Report
@@ -76,7 +76,9 @@ def rewrite(
         write_reports(report, reports)
         return replace(report, model=self_contained(result))
     progress("Writing")
-    report = replace(report, output=str(output), model=None if has_external_data(result) else result.proto)
+    weights = data_path(result, Path(output))
+    report = replace(report, output=str(output))
+    report = replace(report, weights=str(weights)) if weights else replace(report, model=result.proto)
     cache = {Path(done.int8.cache): done.int8.text.encode()} if done.int8 and done.int8.cache else {}
     save(result, output, companions=cache | rendered(report, reports))
     return report

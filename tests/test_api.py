@@ -59,3 +59,10 @@ def test_a_failed_check_raises_with_the_report(tmp_path):
 def test_wrong_options_are_input_errors(options):
     with pytest.raises(InputError):
         rewrite(example(), **options)
+
+
+def test_a_returned_model_holds_weights_that_were_external(tmp_path):
+    onnx.save(example(), tmp_path / "in.onnx", save_as_external_data=True, location="in.bin")
+    returned = rewrite(tmp_path / "in.onnx", verify=False).model
+    (tmp_path / "in.bin").unlink()
+    assert compare(example(), returned).passed

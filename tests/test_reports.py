@@ -18,7 +18,7 @@ from rewriter.verify.results import Comparison, OutputComparison
 # A field may be added here. To remove one, or to change its meaning, raise the schema's number.
 PREDICTION = "layers gpu_layers edge_layers refused_layers loadables doubtful macs pinned nodes"
 FIELDS = {
-    "": "schema kind passed failures source output target trt_version version_assumed before after rewrites"
+    "": "schema kind passed failures source output weights target trt_version version_assumed before after rewrites"
     " approximations left notices verification build trtexec set_device_type dla_io int8",
     "before": PREDICTION,
     "after": PREDICTION,

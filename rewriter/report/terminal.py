@@ -25,7 +25,8 @@ def show_rewrite(report: Report, retry: str | None = None) -> None:
     out.print()
     if report.passed:
         show_line(out, f"Wrote {report.output}, which {wording.outlook(report, report.after)}.", "bold green")
-        _show_command(out, "Build it on the board:", report.trtexec)
+        needed = " and ".join(filter(None, (report.weights, report.int8.cache if report.int8 else None)))
+        _show_command(out, f"Build it on the board{f', beside {needed}' if needed else ''}:", report.trtexec)
     else:
         show_line(out, "No model was written.", "bold red")
         _show_command(out, "To leave the nodes at fault as they are:", retry)
