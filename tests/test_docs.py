@@ -1,0 +1,75 @@
+"""The docs say what the product does."""
+
+import re
+from pathlib import Path
+
+import click
+import onnx
+import operator_table
+import pytest
+from example import example
+
+from operators import registry
+from rewriter.cli import rewrite
+from rewriter.selftest import run_case
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def read(name):
+    return (ROOT / name).read_text("utf-8")
+
+
+def python_blocks(name):
+    return re.findall(r"```python\n(.*?)```", read(name), re.DOTALL)
+
+
+def test_the_generated_tables_are_current():
+    stale = [path.name for path, content in operator_table.pages().items() if read(path) != content]
+    assert not stale, "run scripts/operator_table.py"
+
+
+def test_every_option_is_documented():
+    flags = [option.opts[0] for option in rewrite.command.params if isinstance(option, click.Option)]
+    assert [flag for flag in flags if f"`{flag}" not in read("docs/command-line.md")] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]+)?\)", read(page))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in read("README.md")] == []
+
+
+def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(example(), "example.onnx")
+    exec(python_blocks("docs/python.md")[0], {})
+    assert "-> 0\ntrtexec " in capsys.readouterr().out
+
+
+@pytest.fixture
+def example_operator(monkeypatch):
+    names = {}
+    exec(python_blocks("docs/adding-an-operator.md")[0], names)
+    operator, others = names["SoftShrink"](), registry.all_operators()
+    monkeypatch.setattr(registry, "all_operators", lambda: (operator, *others))
+    monkeypatch.setattr(registry, "_by_op_type", registry._by_op_type.__wrapped__)
+    return operator
+
+
+def test_the_example_operator_passes_its_cases(example_operator):
+    assert [run_case(example_operator, case).fault for case in example_operator.generate()] == ["", "", ""]
+
+
+def test_the_readme_shows_the_real_output(cli, monkeypatch):
+    def without_the_error(text):  # its digits depend on the CPU
+        return re.sub(r"\d\.\de-\d\d", "", text)
+
+    monkeypatch.setenv("COLUMNS", "100")
+    onnx.save(example(), "example.onnx")
+    assert without_the_error(cli("example.onnx", "example.dla.onnx").out) in without_the_error(read("README.md"))
