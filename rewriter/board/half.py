@@ -12,7 +12,10 @@ from operators.base.graph import FP16_MAX
 
 _SINGLE, _HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 _SMALLEST = float(np.finfo(np.float16).smallest_subnormal)
-_STAY_SINGLE = ("QuantizeLinear", "DequantizeLinear")  # a float16 scale would move every step
+_STAY_SINGLE = (
+    *("QuantizeLinear", "DequantizeLinear"),  # a float16 scale would move every step
+    "MeanVarianceNormalization",  # ONNX defines it with a float32 constant
+)
 
 
 @dataclass
@@ -79,6 +82,8 @@ def _halved_positions(node: Node) -> _Positions | None:
     schema = node.schema
     if schema is None or node.domain or node.subgraphs or node.is_op("Constant", *_STAY_SINGLE):
         return None
+    if node.is_op("ScatterElements", "ScatterND") and node.get("reduction", "none") != "none":
+        return None  # ONNX Runtime has no such kernel in float16, so the result could not be verified
     if not all(tensor.dtype or tensor is ABSENT for tensor in (*node.inputs, *node.outputs)):
         return None
     flexible = {each.type_param_str for each in schema.type_constraints if "tensor(float16)" in each.allowed_type_strs}
