@@ -65,13 +65,18 @@ def _two_convs(first: Node, second: Node) -> Node | None:
     if (padding := _padding_of(first)) is not None and second["auto_pad"] in ("NOTSET", "VALID"):
         pads = np.add(padding, second.get("pads") or 0).tolist()
         return _merged(first, second, second, (second.inputs[1].array, _bias(second)), pads=pads, auto_pad="NOTSET")
-    if (picks := _picks_of(first)) is not None and second["group"] == 1 and first.inputs[0].dims[1] <= len(picks):
-        weights = np.zeros((second.inputs[1].dims[0], first.inputs[0].dims[1], *second.inputs[1].dims[2:]))
-        np.add.at(weights.swapaxes(0, 1), picks, wide(second.inputs[1]).swapaxes(0, 1))
-        return _merged(first, second, second, (weights, _bias(second)))
-    if (picks := _picks_of(second)) is not None and first["group"] == 1 and len(picks) <= second.inputs[0].dims[1]:
-        return _merged(first, second, first, (first.inputs[1].array[picks], _bias(first)[picks]))
-    return None
+    if (picked := _picks_of(first)) and second["group"] == 1 and first.inputs[0].dims[1] <= len(picked[0]):
+        (picks, gains), old = picked, wide(second.inputs[1])
+        weights = np.zeros((len(old), first.inputs[0].dims[1], *old.shape[2:]))
+        np.add.at(weights.swapaxes(0, 1), picks, (old * gains[:, None, None]).swapaxes(0, 1))
+        heir, bias = second, _bias(second)
+    elif (picked := _picks_of(second)) and first["group"] == 1 and len(picked[0]) <= second.inputs[0].dims[1]:
+        picks, gains = picked
+        old = wide(first.inputs[1])[picks]
+        heir, weights, bias = first, old * _per_row(gains, old), _bias(first)[picks] * gains
+    else:
+        return None
+    return _merged(first, second, heir, (weights, bias)) if _is_safe(weights, bias, old) else None
 
 
 def _two_resizes(first: Node, second: Node) -> Node | None:
@@ -168,10 +173,11 @@ def _padding_of(conv: Node) -> list[int] | None:
     return padding.tolist() if padding.min() >= 0 else None
 
 
-def _picks_of(conv: Node) -> Array | None:
-    """The channels that a 1x1 Conv picks, if that is all it does."""
+def _picks_of(conv: Node) -> tuple[Array, Array] | None:
+    """The channels that a 1x1 Conv picks and what it scales them by, if that is all it does."""
     if conv.inputs[1].dims[2:] != (1, 1) or conv["group"] != 1 or _is_padded(conv) or not _is_plain(conv):
         return None
     weights = conv.inputs[1].array[:, :, 0, 0]
-    one_hot = np.count_nonzero(weights) == len(weights) and (weights.max(1) == 1).all()
-    return weights.argmax(1) if one_hot else None
+    if (np.count_nonzero(weights, axis=1) != 1).any():
+        return None
+    return np.abs(weights).argmax(1), weights.sum(1, dtype=np.float64)

@@ -1,0 +1,158 @@
+"""What the driver makes of whole graphs. `rewrite` verifies each result's numbers."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from helpers import model
+
+from operators.base import floats, ints, weights
+from rewriter import rewrite
+
+
+def rewritten(original, **options):
+    report = rewrite(original, **options)
+    assert report.passed and report.verification.passed
+    assert rewrite(report.model, verify=False, **options).model == report.model
+    return report
+
+
+def ops(report):
+    return [node.op_type for node in report.model.graph.node]
+
+
+def figures(report):
+    return report.after.gpu_layers, report.after.loadables, report.after.doubtful
+
+
+def test_a_model_that_dla_takes_is_left_as_it_is():
+    vectors = {name: weights(4) ** 2 + k for k, name in enumerate("sbmv")}
+    text = "(float[1,3,8,8] x) => (float[1,4,6,6] y) { c = Conv(x, w)  y = BatchNormalization(c, s, b, m, v) }"
+    original = model(text, w=(4, 3, 3, 3), **vectors)
+    assert list(rewritten(original).model.graph.node) == list(original.graph.node)
+
+
+def test_tensors_and_layers_that_hold_the_same_values_keep_their_names():
+    text = """(float[1,8,6,6] x) => (float[1,4,6,6] y) {
+        a = Relu(x)  b = HardSwish(a)  r = Reshape(b, five)  c = Reshape(r, four)  d = Gather<axis=1>(c, run)
+        y = Conv(d, w) }"""
+    report = rewritten(model(text, five=ints(1, 2, 4, 6, 6), four=ints(1, 8, 6, 6), run=ints(2, 3, 4), w=(4, 3, 1, 1)))
+    nodes = report.model.graph.node
+    assert {"a", "b", "d", "y"} <= {node.output[0] for node in nodes}
+    assert (nodes[0].name, nodes[-1].name) == ("Relu_0", "Conv_5")
+    assert all(node.name.startswith(("HardSwish_1/", "Gather_4/")) for node in nodes[1:-1])
+
+
+def test_scales_shifts_permutations_and_padding_fold_into_the_conv():
+    text = """(float[1,3,8,8] x) => (float[1,4,8,8] y) {
+        rgb = Gather<axis=1>(x, order)  scaled = Div(rgb, scale)  padded = Pad(scaled, pads)  c = Conv(padded, w)
+        n = Neg(c)  y = Add(n, shift) }"""
+    constants = {"order": ints(2, 1, 0), "scale": floats(4), "pads": ints(0, 0, 1, 1, 0, 0, 1, 1)}
+    assert ops(rewritten(model(text, w=(4, 3, 3, 3), shift=(4, 1, 1), **constants))) == ["Conv"]
+
+
+def test_a_shift_is_not_folded_into_a_conv_that_pads():
+    text = "(float[1,3,8,8] x) => (float[1,4,8,8] y) { s = Sub(x, mean)  y = Conv<pads=[1,1,1,1]>(s, w) }"
+    assert ops(rewritten(model(text, mean=floats(3), w=(4, 3, 3, 3)))) == ["BatchNormalization", "Conv"]
+
+
+@pytest.mark.parametrize("scale", [1e-6, 6e4])
+def test_a_scale_is_not_folded_into_weights_that_fp16_would_lose(scale):
+    text = "(float[1,3,8,8] x) => (float[1,4,8,8] y) { c = Conv(x, w)  y = Mul(c, scale) }"
+    report = rewritten(model(text, scale=floats(scale), w=weights(4, 3, 1, 1) * 10))
+    assert ops(report) == ["Conv", "BatchNormalization"]
+
+
+def test_a_variance_beyond_fp16_does_not_reach_the_result():
+    text = """(float[1,2,4,4] x) => (float[1,2,4,4] y) { n = BatchNormalization(x, one, zero, zero, v)  y = Neg(n) }"""
+    report = rewritten(model(text, one=floats(1, 1), zero=floats(0, 0), v=floats(1e6, 4e6)))
+    assert max(np.abs(onnx.numpy_helper.to_array(tensor)).max() for tensor in report.model.graph.initializer) <= 1
+
+
+def test_a_flattened_map_is_the_kernel_of_the_next_conv():
+    text = "(float[2,6,5,4] x) => (float[2,7] y) { r = Relu(x)  f = Flatten(r)  y = Gemm<transB=1>(f, w, b) }"
+    assert ops(rewritten(model(text, w=(7, 120), b=(7,)))) == ["Relu", "Conv", "Reshape"]
+
+
+def test_a_channel_shuffle_costs_no_work_and_no_shuffle_layer():
+    text = """(float[1,32,4,4] x) => (float[1,32,4,4] y) {
+        a = Relu(x)  r = Reshape(a, five)  t = Transpose<perm=[0,2,1,3,4]>(r)  s = Reshape(t, four)
+        kept, branch = Split<axis=1>(s)  c = Conv(branch, w)  both = Concat<axis=1>(kept, c)  y = Conv(both, v) }"""
+    shapes = {"five": ints(1, 2, 16, 4, 4), "four": ints(1, 32, 4, 4)}
+    report = rewritten(model(text, w=(16, 16, 1, 1), v=(32, 32, 1, 1), **shapes))
+    assert figures(report) == (0, 1, 0)
+    assert report.after.macs == report.before.macs
+
+
+def test_the_transposes_of_an_nhwc_model_cancel():
+    text = """(float[1,6,6,3] x) => (float[1,4,4,5] y) {
+        s = Mul(x, scale)  a = Transpose<perm=[0,3,1,2]>(s)  c = Conv(a, w)  b = Transpose<perm=[0,2,3,1]>(c)
+        r = Relu(b)  d = Transpose<perm=[0,3,1,2]>(r)  e = Conv(d, v)  y = Transpose<perm=[0,2,3,1]>(e) }"""
+    report = rewritten(model(text, scale=floats(1, 2, 3), w=(4, 3, 3, 3), v=(5, 4, 1, 1)))
+    assert ops(report) == ["Transpose", "Conv", "Relu", "Conv", "Transpose"]
+
+
+def test_a_detection_head_runs_on_each_map_and_is_joined_at_the_edge():
+    text = """(float[1,6,90,90] a, float[1,6,30,30] b) => (float[1,6,9000] y) {
+        ra = Relu(a)  rb = Relu(b)  fa = Reshape(ra, flat)  fb = Reshape(rb, flat)  all = Concat<axis=2>(fa, fb)
+        boxes, scores = Split<axis=1>(all, sizes)  moved = Sub(anchors, boxes)  sure = Sigmoid(scores)
+        y = Concat<axis=1>(moved, sure) }"""
+    report = rewritten(model(text, flat=ints(1, 6, -1), sizes=ints(2, 4), anchors=weights(1, 2, 9000) * 1000))
+    assert figures(report) == (0, 1, 0)
+    assert report.after.edge_layers == 3
+
+
+def test_a_little_island_between_gpu_layers_is_not_made():
+    original = model("(float[1,4,5,5] x) => (float[1,4,5,5] y) { a = Sin(x)  n = Neg(a)  y = Cos(n) }")
+    report = rewritten(original)
+    assert ops(report) == ["Sin", "Neg", "Cos"]
+    assert any("island" in left.declined and left.nodes == ("Neg_1",) for left in report.left)
+
+
+def test_real_work_between_gpu_layers_goes_to_dla():
+    text = "(float[1,9,64] x) => (float[1,9,64] y) { a = Sin(x)  m = MatMul(a, w)  y = Cos(m) }"
+    report = rewritten(model(text, w=(64, 64)))
+    assert [layer.device for layer in report.after.nodes if layer.macs] == ["dla"]
+
+
+def test_a_batch_stays_on_n_unless_a_layer_works_across_it():
+    text = "(float[4,3,6,6] x) => (float[{}] y) {{ c = Conv(x, w)  y = ReduceMean<axes=[{}]>(c) }}"
+    within, across = (rewritten(model(text.format(*v), w=(2, 3, 3, 3))) for v in (("4,2,1,4", 2), ("1,2,4,4", 0)))
+    assert within.after.edge_layers == 0
+    assert within.after.gpu_layers == across.after.gpu_layers == 0
+
+
+def test_a_reshape_into_the_batch_makes_no_second_loadable():
+    text = "(float[1,8,6,6] x) => (float[2,4,4,4] y) { a = Relu(x)  r = Reshape(a, shape)  y = Conv(r, w) }"
+    assert figures(rewritten(model(text, shape=ints(2, 4, 6, 6), w=(4, 4, 3, 3))))[:2] == (0, 1)
+
+
+def test_a_one_hot_conv_never_meets_an_infinite_value():
+    text = """(float[1,8,4,4] x) => (float[1,2,8,8] y) {
+        masked = Add(x, mask)  spread = DepthToSpace<blocksize=2>(masked)  y = Sigmoid(spread) }"""
+    report = rewritten(model(text, mask=np.where(weights(8, 1, 1) > 0, 0, -np.inf).astype(np.float32)))
+    assert any("infinite" in left.declined for left in report.left if "DepthToSpace" in left.ops)
+
+
+def test_on_8_5_no_reshape_touches_a_slice():
+    text = """(float[1,8,4,4] x) => (float[1,2,2,16] y) {
+        a = Relu(x)  r = Reshape(a, shape)  p, q = Split<axis=2>(r)  s = Softmax<axis=-1>(p)  y = Mul(s, q) }"""
+    original = model(text, shape=ints(1, 2, 4, 16))
+    report = rewritten(original, trt_version="8.5")
+    assert report.before.gpu_layers == 1
+    assert figures(report)[:2] == (0, 1)
+
+
+def test_a_branch_still_finds_the_tensor_that_it_reads():
+    text = """(float[1,4,6] x, bool flag) => (float[1,4,6] y, float[1,4,6] z) {
+        a = Tanh(x)  n = Neg(a)  m = MatMul(n, w)  z = Relu(m)
+        y = If(flag) <then_branch = t () => (float[1,4,6] p) { p = Sin(m) },
+                      else_branch = e () => (float[1,4,6] q) { q = Cos(n) }> }"""
+    assert not {"Neg", "MatMul"} & set(ops(rewritten(model(text, w=(6, 6)))))
+
+
+def test_unrolled_steps_share_their_weights():
+    text = "(float[12,1,8] x) => (float[12,1,1,16] y) { y = RNN<hidden_size=16>(x, w, r) }"
+    report = rewritten(model(text, w=(1, 16, 8), r=(1, 16, 16)))
+    assert Counter(tuple(tensor.dims) for tensor in report.model.graph.initializer)[16, 16, 1, 1] == 1
