@@ -135,6 +135,11 @@ def test_near_ties_pass_with_a_warning(tail, options):
     assert not compare(a, b, atol=1e-6).passed
 
 
+def test_near_ties_pass_at_the_newest_opsets():
+    options = {"shape": "8192,64", "opset": 22, "z": F32(50)}
+    assert compare(*(layer("s = Mul(h, z) y = Floor(s)", nudge=nudge, **options) for nudge in (0, 2e-6))).passed
+
+
 def test_an_output_that_is_all_ties_is_not_verified():
     options = {"result": "int64", "out": "4,1", "twins": True}
     a, b = (
@@ -252,3 +257,15 @@ def test_inputs_that_the_model_refuses_are_bad_input():
     lookup = model("(int64[2] x) => (float[2] y) { y = Gather(table, x) }", table=(5,))
     with pytest.raises(InputError, match="refuses the given inputs"):
         compare(lookup, lookup, load_inputs={"x": np.array([0, 9])})
+
+
+def test_a_deep_quantised_model_is_not_failed_for_rounding():
+    tail = " ".join(
+        f"q{i} = QuantizeLinear({f'h{i - 1}' if i else 'h'}, z, zero) d{i} = DequantizeLinear(q{i}, z, zero) "
+        f"{f'h{i}' if i < 5 else 'y'} = MatMul(d{i}, m)"
+        for i in range(6)
+    )
+    options = {"shape": "512,64", "z": F32(0.05), "zero": np.int8(0), "m": (64, 64)}
+    a, b, wrong = (layer(tail, nudge=nudge, **options) for nudge in (0, 2e-6, 0.5))
+    assert compare(a, b).status != "failed"
+    assert compare(a, wrong).status == "failed"

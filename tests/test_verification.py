@@ -125,3 +125,16 @@ def test_a_saturated_output_is_judged_by_its_logits():
     assert result.passed
     assert "before the last activation" in result.summary
     assert verify(detector(-30), detector(-30, "Neg")).divergence.tensor == "h"
+
+
+def test_a_fault_of_onnx_runtime_blocks_no_right_rewrite(monkeypatch):
+    from polygraphy.backend.onnxrt import OnnxrtRunner
+
+    def faulty(self, feed):
+        return {"y": self.sess.run(None, feed)[0] + (self.sess.get_modelmeta().producer_name == "cursed")}
+
+    monkeypatch.setattr(OnnxrtRunner, "infer_impl", faulty)
+    original = file("y = Neg(x)")
+    original.proto.producer_name = "cursed"
+    assert verify(original, file("y = Mul(x, k)", k=F32(-1))).status == "partial"
+    assert verify(original, file("y = Abs(x)")).status == "failed"

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from operators.base.graph import Array
 from rewriter.model.load import ModelFile
@@ -30,6 +30,7 @@ RANKING_JITTER = 2e-4  # what errors of a passing size can do to the operands of
 RANKING = frozenset(
     "ArgMax ArgMin TopK Hardmax NonMaxSuppression Greater GreaterOrEqual Less LessOrEqual ThresholdedRelu".split()  # noqa: SIM905
 )
+QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 EXACT = (
     MOVES
     | RANKING
@@ -51,20 +52,25 @@ class Noise:
     def excuse(self, feed: Feed, name: str, want: Array, got: Array, allowance: Array) -> bool | None:
         """Whether noise explains how `got` differs. None if the output is too unstable to tell."""
         apart = distance(want, got) if want.shape == got.shape else None
-        movement = np.zeros(want.shape)
+        movement, surprises = np.zeros(want.shape), []
+        left, unstable = np.empty(0), 0
         for count, outputs in enumerate(self.runs(feed), 1):
             noisy = outputs.get(name)
             if noisy is None or noisy.shape != want.shape:
                 return None
             if apart is None:
                 continue
-            movement = np.maximum(movement, distance(want, noisy))
-            left = np.count_nonzero(apart > allowance + MARGIN * movement)
-            if not left:
-                return True if np.mean(movement > allowance) <= UNSTABLE_SHARE else None
-            if count == TRIAL_RUNS and left > max(16, int(np.count_nonzero(movement > allowance))):
-                break
-        return False
+            moved = distance(want, noisy)
+            surprises.append(int(np.count_nonzero(moved > allowance + MARGIN * movement)))
+            movement = np.maximum(movement, moved)
+            left, unstable = apart[apart > allowance + MARGIN * movement], int(np.count_nonzero(movement > allowance))
+            if not left.size:
+                return True if unstable <= UNSTABLE_SHARE * want.size else None
+            if count == TRIAL_RUNS and left.size > max(16, unstable):
+                return False
+        # In a deep quantised model each run flips values that no other did, so a few more prove nothing.
+        chaotic = left.size <= sum(surprises[-4:]) / 2 or (self.quantises and unstable > UNSTABLE_SHARE * want.size)
+        return None if left.size and chaotic and left.max() <= MARGIN * movement.max() < np.inf else False
 
     def runs(self, feed: Feed) -> Iterator[dict[str, Array]]:
         if feed is not self.feed:
@@ -77,35 +83,55 @@ class Noise:
         except RunError:
             return  # without noisy runs nothing is excused
 
-    @cached_property
-    def ranked(self) -> set[str]:
-        nodes = all_nodes(probe.inlined(self.file).proto.graph.node)
-        return {name for node in nodes if node.op_type in RANKING for name in node.input}
+    @property
+    def quantises(self) -> bool:
+        return any(node.op_type in QUANTISERS for node in all_nodes(self.file.proto.graph.node))
 
     @cached_property
     def runner(self) -> Runner:
         file = probe.inlined(self.file)
-        inexact = [node for node in file.proto.graph.node if node.op_type not in EXACT]
-        noisy = {name for node in inexact for name in (*node.input, *node.output)}
-        seeds = itertools.count()
+        nodes = list(all_nodes(file.proto.graph.node))
+        noisy = {name for node in nodes if node.op_type not in EXACT for name in (*node.input, *node.output)}
+        ranked = {name for node in nodes if node.op_type in RANKING for name in node.input}
+        quantised = {node.input[0] for node in nodes if node.op_type in QUANTISERS}
+        opset = max((item.version for item in file.proto.opset_import if item.domain in ("", "ai.onnx")), default=0)
+        seeds = itertools.count(step=7919)
 
         def activation(name: str, source: str, target: str) -> list[NodeProto]:
-            if name in self.ranked:
-                return _jittered(source, target, max(self.jitter, RANKING_JITTER), next(seeds))
-            return _jittered(source, target, self.jitter, next(seeds)) if name in noisy else []
+            if name not in noisy and name not in ranked:
+                return []
+            size = max(self.jitter, RANKING_JITTER) if name in ranked else self.jitter
+            noise = _noise(source, f"{target}::noise", size, next(seeds) % 2**24, opset)
+            return noise + _shaken(source, f"{target}::noise", target, whole_too=name in quantised)
 
-        return open_runner(rounding.stored(file, activation))
+        # On another runtime than the truth's, the two runtimes' differences would pass for noise.
+        return open_runner(rounding.stored(file, activation), open_runner(file).backend)
 
 
-def _jittered(source: str, target: str, size: float, seed: int) -> list[NodeProto]:
-    """x (1 + noise), but for whole numbers, which are counts, indices and masks more often than rounded results."""
-    floor, broken, flag, noise, change, factor = (f"{target}::{part}" for part in "abcdef")
+def _noise(like: str, target: str, size: float, seed: int, opset: int) -> list[NodeProto]:
+    if opset < 22:
+        return [helper.make_node("RandomUniformLike", [like], [target], low=-size, high=size, seed=float(seed))]
+    # From here on ONNX Runtime has no kernel for it, and Dropout's mask is the source of chance.
+    ratio, training, mask = (f"{target}::{part}" for part in ("ratio", "training", "mask"))
     return [
+        helper.make_node("Constant", [], [ratio], value_float=0.5),
+        helper.make_node("Constant", [], [training], value=numpy_helper.from_array(np.array(True))),
+        helper.make_node("Dropout", [like, ratio, training], [f"{target}::dropped", mask], seed=seed),
+        *rounding.chain(mask, target, ("Cast", {"to": TensorProto.FLOAT}), ("Sub", 0.5), ("Mul", 2 * size)),
+    ]
+
+
+def _shaken(source: str, noise: str, target: str, *, whole_too: bool) -> list[NodeProto]:
+    """x (1 + noise). Whole numbers are counts, indices and masks more often than rounded results, and so may stay."""
+    floor, broken, flag, change, factor = (f"{target}::{part}" for part in ("floor", "broken", "flag", "change", "by"))
+    sparing = [
         helper.make_node("Floor", [source], [floor]),
         helper.make_node("Less", [floor, source], [broken]),
         helper.make_node("Cast", [broken], [flag], to=TensorProto.FLOAT),
-        helper.make_node("RandomUniformLike", [source], [noise], low=-size, high=size, seed=float(7919 * seed % 2**24)),
         helper.make_node("Mul", [noise, flag], [change]),
-        *rounding.chain(change, factor, ("Add", 1)),
+    ]
+    return [
+        *([] if whole_too else sparing),
+        *rounding.chain(noise if whole_too else change, factor, ("Add", 1)),
         helper.make_node("Mul", [source, factor], [target]),
     ]

@@ -13,6 +13,8 @@ from rewriter.verify.inputs import Feed
 from rewriter.verify.results import OutputComparison
 from rewriter.verify.tolerance import Tolerance, distance, is_float, relative_rms, scaled_error
 
+ALL_NAN = "is all NaN in both models"
+
 
 @dataclass
 class _Record:
@@ -53,7 +55,7 @@ class Tally:
             measures = scaled_error(want, got), float(apart.max(initial=0)), relative_rms(want, got)
             result = OutputComparison(name, self.backend, not wrong.any(), *measures, _describe(want, got, wrong))
             if result.passed and want.size and is_float(want) and np.isnan(want).all():
-                return record.undecided.append(replace(result, passed=False, detail="is all NaN in both models"))
+                return record.undecided.append(replace(result, passed=False, detail=ALL_NAN))
             if result.passed:
                 return record.agreed.append(result)
             if invalid and np.isinf(apart[wrong]).all() and is_float(want):
@@ -94,7 +96,7 @@ class Tally:
         return excused + [
             f"Some samples did not count: on them, output {name!r} {record.undecided[0].detail}."
             for name, record in self.records.items()
-            if record.undecided and record.agreed
+            if record.undecided and record.agreed and record.undecided[0].detail != ALL_NAN
         ]
 
 

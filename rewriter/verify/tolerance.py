@@ -63,9 +63,9 @@ def _resolution(values: Array) -> float:
     """A size below which the values themselves show that nothing is resolved."""
     if values.dtype == np.float16:
         return float(np.finfo(np.float16).tiny)
-    # Whole multiples of 2^-25 were rounded at size 1, as a saturated Sigmoid's are, however small they look.
+    # Whole multiples of 2^-28 were rounded at size 1, as a saturated Sigmoid's are, however small they look.
     with np.errstate(all="ignore"):
-        steps = values.astype(np.float64) * 2**25
+        steps = values.astype(np.float64) * 2**28
     return float(np.finfo(np.float32).tiny) if (np.floor(steps) < steps).any() else 5e-4
 
 

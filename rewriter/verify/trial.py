@@ -107,6 +107,7 @@ class Trial:
     tolerance: Tolerance | None = None  # None: by the models' types and the backend
     forgive_nan: bool = False
     graphs: tuple[Graph, Graph] | None = None
+    truth_backend: str | None = None
     warnings: list[str] = field(default_factory=list)
     sensitivity: Sensitivity = field(default_factory=Sensitivity)
 
@@ -134,7 +135,7 @@ class Trial:
         return result
 
     def count(self) -> tuple[list[Tally], int]:
-        truth = open_runner(self.pair.truth)
+        truth = open_runner(self.pair.truth, self.truth_backend)
         entries: list[tuple[Runner, Tally]] = []
         sensitivity, count = self.sensitivity, 0
         for feed, want in self.samples.run(truth):
@@ -151,7 +152,7 @@ class Trial:
                 break
         else:
             self.warnings += sensitivity.warnings if self.samples.generator.inputs else []
-        if truth.backend != "ort-cpu":
+        if truth.backend != (self.truth_backend or "ort-cpu"):
             self.warnings.append("ONNX Runtime cannot run the original, so ONNX's reference interpreter stood in.")
         return [tally for _, tally in entries], count
 

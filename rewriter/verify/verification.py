@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from operators.base.graph import Graph
+from rewriter.errors import InputError
 from rewriter.model.load import ModelFile
 from rewriter.verify import probe
 from rewriter.verify.generation import Generator
@@ -11,11 +12,12 @@ from rewriter.verify.inputs import Feed, InputShapes
 from rewriter.verify.pair import MapFeed, MapOutputs, Pair
 from rewriter.verify.precision import check_half
 from rewriter.verify.results import Comparison
-from rewriter.verify.tolerance import Tolerance
-from rewriter.verify.trial import SLUGGISH, Samples, Trial, pinned_shapes
+from rewriter.verify.tolerance import Tolerance, arrays
+from rewriter.verify.trial import SLUGGISH, Samples, Trial, pinned_shapes, tolerance_for
 
 MAX_SAMPLES = 16  # of the user's, who may have brought thousands for calibration
 MAX_HALF_SAMPLES = 4
+INTERPRETED_VALUES, INTERPRETED_NODES = 2**16, 200  # the largest model for which ONNX's interpreter is quick
 
 
 def verify(
@@ -44,6 +46,8 @@ def verify(
     # Rewrites take activations to be finite, so a made-up input that leads to NaN is outside the promise.
     trial = Trial(pair, samples, [None, *further], fixed, forgive_nan=not feeds, graphs=graphs)
     result = trial.run()
+    if result.status == "failed" and result.outputs:
+        return _second_opinion(trial, result)
     if result.passed:
         result = _look_behind_saturation(trial, result)
     if not (fp16 or "fp16" in backends) or result.status in ("failed", "not verified"):
@@ -51,6 +55,26 @@ def verify(
     # Of made-up inputs only the first has a usual size; the others would overflow where real ones do not.
     errors, warnings = check_half(trial.pair, _spread(samples.feeds, MAX_HALF_SAMPLES if feeds else 1))
     return replace(result, fp16=errors, warnings=(*result.warnings, *warnings))
+
+
+def _second_opinion(trial: Trial, failure: Comparison) -> Comparison:
+    """ONNX Runtime departs from the standard in a few corners, where a right rewrite must not be blocked."""
+    feeds = trial.samples.feeds
+    size = max(sum(array.size for array in arrays(feed).values()) for feed in feeds)
+    if size > INTERPRETED_VALUES or len(trial.pair.truth.proto.graph.node) > INTERPRETED_NODES:
+        return failure
+    fixed = replace(trial.tolerance or tolerance_for(trial.pair, half=False), jitter=0)
+    again = Trial(trial.pair, Samples(trial.samples.generator, feeds), trial.backends, fixed, truth_backend="reference")
+    try:
+        result = again.run()
+    except InputError:  # the interpreter cannot run it
+        return failure
+    if not result.passed:
+        return failure
+    summary = (
+        "Not verified in full: the result agrees with the original on ONNX's interpreter, but not on ONNX Runtime."
+    )
+    return replace(result, status="partial", summary=summary, warnings=(failure.summary, *result.warnings))
 
 
 def _look_behind_saturation(trial: Trial, result: Comparison) -> Comparison:
