@@ -173,6 +173,8 @@ def main() -> int:
     if unknown := sorted(set(args.parts) - set(PARTS)):
         parser.error(f"no such part: {', '.join(unknown)}")
     args.folder.mkdir(parents=True, exist_ok=True)
+    # An installed package comes with its bytecode, and a checkout is not to be timed compiling it on every run.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     bounds: Bounds = {}
     for name in args.parts or PARTS:
         with tempfile.TemporaryDirectory(dir=args.folder) as scratch:  # /tmp may be memory

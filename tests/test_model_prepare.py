@@ -67,6 +67,13 @@ def test_an_open_batch_is_pinned_wherever_its_name_stands():
     assert "pinned: 'x' from [N, 4] to [1, 4]; 'h' from" in result.notices[0]
 
 
+def test_one_name_for_every_open_axis_does_not_pin_them_all():
+    source = model("(float[n,3,n,n] x) => (float[n,3,n,n] y) { y = Relu(x) }")
+    with pytest.raises(InputError, match="--input-shape x:1x3xSIZExSIZE"):
+        prepared(source, static=True)
+    assert round_trip(source) == source
+
+
 def test_static_shape_arithmetic_folds_away():
     source = model(SPLIT_HEADS, **NUMBERS)
     result = round_trip(source, static=True, x=(3, 5, 8))

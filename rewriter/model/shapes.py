@@ -36,6 +36,7 @@ def parse_input_shapes(texts: Iterable[str]) -> dict[str, tuple[int, ...]]:
 def pin(graph: Graph, shapes: Mapping[str, Sequence[int]], *, static: bool) -> list[str]:
     """Give the inputs these shapes, in place, and with `static` leave no dimension open. Returns notices."""
     inputs = {tensor.name: tensor for tensor in graph.inputs}
+    _forget_shared_placeholders(graph)
     sizes: dict[Dim, int] = {}  # of the named dimensions
     for name, shape in shapes.items():
         if name not in inputs:
@@ -67,6 +68,14 @@ def pin(graph: Graph, shapes: Mapping[str, Sequence[int]], *, static: bool) -> l
             tensor.shape = tuple(sizes.get(dim, dim) for dim in tensor.shape or ())
     said = "; ".join(f"{', '.join(names)} {change}" for change, names in pinned.items())
     return [f"DLA needs static shapes, so inputs were pinned: {said}. --input-shape chooses others."] if said else []
+
+
+def _forget_shared_placeholders(graph: Graph) -> None:
+    """A name that stands for the batch and for another axis of one input only means "open", as in [n, 3, n, n]."""
+    shapes = [x.shape for x in graph.inputs if x.shape]
+    if placeholders := {shape[0] for shape in shapes if isinstance(shape[0], str) and shape[0] in shape[1:]}:
+        for tensor in (*graph.inputs, *(y for node in graph.walk() for y in node.writes)):
+            tensor.shape = tensor.shape and tuple(None if dim in placeholders else dim for dim in tensor.shape)
 
 
 def _check_fit(tensor: Tensor, shape: Sequence[int]) -> None:
