@@ -68,7 +68,7 @@ def read_corpus(folder: Path) -> dict[str, Any]:
         if not (uv := shutil.which("uv")):
             sys.exit("building the corpus needs uv; run `pip install uv`")
         subprocess.run([uv, "run", "--script", Path(__file__).with_name("corpus.py"), folder], check=True)
-    return json.loads(manifest.read_text())
+    return dict(json.loads(manifest.read_text()))
 
 
 def corpus(folder: Path, scratch: Path, repeats: int) -> Bounds:

@@ -12,7 +12,8 @@ from operators.base import Decline, floats, ints
 from rewriter.model import opsets
 from rewriter.model.export import to_proto
 
-RANDOM = ("Bernoulli", "RandomUniformLike")
+# Two are random, and ONNX Runtime 1.23 gives zeros for a sequence of length 0 at any opset.
+LEFT_OUT = ("Bernoulli", "RandomUniformLike", "ReverseSequence")
 
 
 def one_node(node, opset, shape="2,4,5,6", **constants):
@@ -39,7 +40,6 @@ def one_node(node, opset, shape="2,4,5,6", **constants):
         ('Resize<mode="linear">(x, s)', 10, 13, {"s": floats(1, 1, 0.6, 1.7)}),
         ('Resize<mode="linear", axes=[3,2]>(x, , , s)', 18, 11, {"s": ints(9, 7)}),
         ("ReduceMean(x, a)", 18, 9, {"a": ints(-1, 1)}),
-        ("ReduceSumSquare<noop_with_empty_axes=1>(x)", 18, 13, {}),
         ("Shape<start=-3, end=3>(x)", 15, 13, {}),
         ("GroupNormalization<num_groups=2>(x, s, b)", 18, 21, {"s": floats(2, 3), "b": floats(-1, 1)}),
         ("Dropout<ratio=0.3>(x)", 7, 13, {}),
@@ -52,6 +52,11 @@ def test_a_change_of_meaning_is_undone(node, start, end, constants, shape):
     result = round_trip(source, end)
     assert result.opset_import[0].version == (end if result.graph.node else start)
     assert_same_numbers(source, result, x=normal(2, 4, 5, 6))
+
+
+def test_a_reduction_over_no_axes_keeps_its_element_wise_step():
+    result = round_trip(one_node("ReduceSumSquare<noop_with_empty_axes=1>(x)", 18, "2"), 13)
+    assert run(result, x=floats(-3, 2))[0].tolist() == [9, 4]
 
 
 @pytest.mark.parametrize("length", ["10", "L"])
@@ -110,7 +115,7 @@ def onnx_cases():
         is_plain = all(
             isinstance(v, np.ndarray | np.generic) and v.dtype.isbuiltin == 1 and v.dtype != object for v in values
         )
-        if not is_plain or len(case.model.graph.node) > 1 or case.model.graph.node[0].op_type in RANDOM:
+        if not is_plain or len(case.model.graph.node) > 1 or case.model.graph.node[0].op_type in LEFT_OUT:
             continue
         source, feed = copy.deepcopy(case.model), {}
         graph, source.ir_version = source.graph, max(source.ir_version, 4)

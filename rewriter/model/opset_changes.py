@@ -1,17 +1,23 @@
 """The changes between versions of an operator that its schemas do not show. Each function goes both ways."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from onnx import TensorProto
 
-from operators.base import ABSENT, Builder, Tensor, schemas
+from operators.base import Builder, Tensor, schemas
 from operators.base.lenience import POOLS, without_late_windows
+from rewriter.model import opset_resize
 from rewriter.model.opset_draft import Draft
 
 Change = Callable[[Draft], None]
 
-CHANGES: dict[tuple[str, int], Change] = {}  # by operator and the version that brought the change
+# By operator and the version that brought the change. `_at` adds the rest.
+CHANGES: dict[tuple[str, int], Change] = {
+    ("Resize", 11): opset_resize.coordinates,
+    ("Resize", 13): opset_resize.empty_operands,
+    ("Resize", 18): opset_resize.chosen_axes,
+}
 NEWEST_REVIEWED = 29  # CHANGES is complete up to this opset
 RETIRED = {"Upsample": (10, "Resize"), "Scatter": (11, "ScatterElements")}
 
@@ -117,84 +123,7 @@ def _pad_axes(d: Draft) -> None:
     if not d.up and d.input(3) is not None:
         axes, rank = d.take_input(3, "axes"), d.inputs[0].rank
         axes = np.mod(np.reshape(axes, -1), rank)
-        d.set_input(1, _spread(d, d.inputs[1], [*axes, *(axes + rank)], [0] * 2 * rank))
-
-
-def _spread(d: Draft, values: Tensor, places: list[int], others: Tensor | Sequence[int]) -> Tensor:
-    """A vector like `others` that has `values` at these places."""
-
-    def build(b: Builder) -> Tensor:
-        rest = others if isinstance(others, Tensor) else b.constant(others, like=values)
-        index = np.arange(rest.length(0))
-        index[places] = len(index) + np.arange(len(places))
-        return b.take(b.concat([rest, values], 0), index, 0)
-
-    return d.compute(build)
-
-
-@_at(11, "Resize")
-def _resize_coordinates(d: Draft) -> None:
-    """The first Resize was asymmetric. Its nearest mode, as ONNX Runtime has it, rounds up only when it shrinks."""
-    node = d.node
-    if d.up:
-        scales = node.inputs[1]
-        d.inputs = [node.inputs[0], ABSENT, scales]
-        d.set_input(1, np.zeros(0, np.float32))
-        d.attrs["coordinate_transformation_mode"] = "asymmetric"
-        if node["mode"] == "nearest":
-            d.attrs["nearest_mode"] = "floor"
-            if node.source is None or node.source.op_type != "Upsample":  # which cannot shrink
-                _shrink_nearest(d, scales)
-        return
-    scales = node.inputs[2]
-    d.need(node.optional(3) is None and node["mode"] != "cubic", "`sizes` or the cubic mode")
-    d.need(d.attrs.pop("coordinate_transformation_mode", "") == "asymmetric", "these coordinates")
-    rounding = d.attrs.pop("nearest_mode", "")
-    d.need(node["mode"] != "nearest" or (rounding == "floor" and (scales.array >= 1).all()), "this rounding")
-    d.inputs, d.attrs = [node.inputs[0], scales], {"mode": node["mode"]}
-
-
-def _shrink_nearest(d: Draft, scales: Tensor) -> None:
-    if scales.is_constant and (scales.array >= 1).all():
-        return
-    if not scales.is_constant or (scales.array > 1).any():
-        x, attrs = d.inputs[0], dict(d.attrs)
-        d.inputs[0] = d.compute(lambda b: b.op("Resize", x, None, b.op("Max", scales, 1), **attrs))
-        d.inputs[2] = d.compute(lambda b: b.op("Min", scales, 1))
-    d.attrs["nearest_mode"] = "ceil"
-
-
-@_at(13, "Resize")
-def _resize_empty_operands(d: Draft) -> None:
-    """An operand that was not used had to be given as an empty tensor."""
-    for index in (1, 2):
-        tensor = d.input(index)
-        if d.up and tensor is not None and tensor.shape == (0,):
-            d.inputs[index] = ABSENT
-        elif not d.up and tensor is None:
-            d.set_input(index, np.zeros(0, np.float32))
-
-
-@_at(18, "Resize")
-def _resize_axes(d: Draft) -> None:
-    if d.up:
-        return
-    x, sizes = d.inputs[0], d.input(3)
-    if sizes is None:
-        d.attrs.pop("keep_aspect_ratio_policy", None)
-    if d.node["mode"] == "nearest":
-        d.attrs.pop("antialias", None)
-    if "axes" not in d.attrs:
-        return
-    axes = [axis % x.rank for axis in d.attrs.pop("axes")]
-    if (roi := d.input(1)) is not None and roi.shape != (0,):
-        d.set_input(1, _spread(d, roi, axes + [axis + x.rank for axis in axes], [0] * x.rank + [1] * x.rank))
-    if (scales := d.input(2)) is not None and scales.shape != (0,):
-        d.set_input(2, _spread(d, scales, axes, [1] * x.rank))
-    if sizes is not None:
-        kept = [1 if axis in axes else dim for axis, dim in enumerate(x.shape or ())]
-        static = [dim for dim in kept if isinstance(dim, int)]
-        d.set_input(3, _spread(d, sizes, axes, static if static == kept else d.compute(lambda b: b.op("Shape", x))))
+        d.set_input(1, d.spread(d.inputs[1], [*axes, *(axes + rank)], [0] * 2 * rank))
 
 
 @_at(18, "Split")

@@ -1,6 +1,6 @@
 """A node on its way to the neighbouring version of its schema."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,17 @@ class Draft:
             node.origin = self.node.origin
         self.before += builder.nodes
         return result
+
+    def spread(self, values: Tensor, places: list[int], others: Tensor | Sequence[int]) -> Tensor:
+        """A vector like `others` that has `values` at these places."""
+
+        def build(b: Builder) -> Tensor:
+            rest = others if isinstance(others, Tensor) else b.constant(others, like=values)
+            index = np.arange(rest.length(0))
+            index[places] = len(index) + np.arange(len(places))
+            return b.take(b.concat([rest, values], 0), index, 0)
+
+        return self.compute(build)
 
     def replace_with(self, build: Callable[[Builder], Tensor]) -> None:
         """Compute the only output in another way. The last node takes over the name."""
