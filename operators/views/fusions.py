@@ -51,6 +51,8 @@ def _scale_then_conv(first: Node, conv: Node) -> Node | None:
     (scale, shift), weights, groups = _scale_and_shift(first), wide(conv.inputs[1]), conv["group"]
     if weights.ndim != 4 or (shift.any() and _is_padded(conv)):  # the padding would be shifted too
         return None
+    if _padding_of(conv) is not None:  # as it is, it may yet vanish into the next Conv
+        return None
 
     def by_weight(vector: Array) -> Array:
         return np.repeat(vector.reshape(groups, -1), len(weights) // groups, 0)[:, :, None, None]

@@ -14,7 +14,8 @@ from operators.base.builder import integers
 from operators.views.layers import BATCH_IS_FIXED, Layers
 from operators.views.layout import Digit, N
 
-_MOST_DIGITS = 7  # the search visits every order of them
+_LAYERS_PER_BREAK = 2.5  # more than a step costs, so that the search follows any step that mends a break
+_LONGEST_SEARCH = 300  # orders tried; a dozen axes are sorted in a small part of that
 
 Order: TypeAlias = tuple[int, ...]
 Step: TypeAlias = tuple[Shape, Order]  # reshape C, H and W to these sizes, then permute them
@@ -26,7 +27,6 @@ def shuffle(layers: Layers, x: Tensor, axes: list[list[Digit]]) -> Tensor:
     require(_merged(axes[N]) == ([Digit(batch, x.size // batch)] if batch > 1 else []), BATCH_IS_FIXED)
     require(layers.limits.shuffle, "its data would have to change axes, and this DLA has no Shuffle")
     digits = [digit for axis in axes[1:] for digit in axis]
-    require(len(digits) <= _MOST_DIGITS, f"it reorders {len(digits)} axes at once, which is above {_MOST_DIGITS}")
     sizes = tuple(digit.size for digit in digits)
     shape = _shape(axes)
     for dims, perm in _route(sizes, _stored_order(digits), x.dims[1:], shape[1:], layers.limits.axis):
@@ -36,25 +36,29 @@ def shuffle(layers: Layers, x: Tensor, axes: list[list[Digit]]) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _route(sizes: Shape, start: Order, dims: Shape, wanted: Shape, limit: int) -> tuple[Step, ...]:
-    """The fewest layers that sort the digits, with no axis above the limit on the way."""
-    goal = tuple(sorted(start))
-    queue: list[tuple[int, bool, Order, Shape, tuple[Step, ...]]] = [(0, True, start, dims, ())]
+    """Few layers that sort the digits, with no axis above the limit on the way: a best-first search."""
+    queue: list[tuple[float, int, Order, Shape, tuple[Step, ...]]] = [(0, 0, start, dims, ())]
     best = {(start, dims): 0}
-    while queue:
-        cost, under_way, order, dims, steps = heapq.heappop(queue)
-        if not under_way:
+    for _ in range(_LONGEST_SEARCH):
+        if not queue:
+            break
+        _, cost, order, dims, steps = heapq.heappop(queue)
+        if not _breaks(order):
             return steps
-        if order == goal:
-            heapq.heappush(queue, (cost + (dims != wanted), False, order, dims, steps))
-            continue
         for groups, cut in _cuts(sizes, order, limit):
             for perm in itertools.permutations(range(3)):
-                state = tuple(digit for k in perm for digit in groups[k]), tuple(cut[k] for k in perm)
+                after, shape = tuple(digit for k in perm for digit in groups[k]), tuple(cut[k] for k in perm)
                 total = cost + 1 + (cut != dims)
-                if state[0] != order and total < best.get(state, math.inf):
-                    best[state] = total
-                    heapq.heappush(queue, (total, True, *state, (*steps, (cut, perm))))
+                if after != order and total < best.get((after, shape), math.inf):
+                    best[after, shape] = total
+                    ahead = _LAYERS_PER_BREAK * _breaks(after) or shape != wanted
+                    heapq.heappush(queue, (total + ahead, total, after, shape, (*steps, (cut, perm))))
     raise Decline(f"reordering it needs an axis above {limit}")
+
+
+def _breaks(order: Order) -> int:
+    """How far an order is from sorted: the places where a digit is not followed by its successor."""
+    return sum(second != first + 1 for first, second in itertools.pairwise((-1, *order, len(order))))
 
 
 def _cuts(sizes: Shape, order: Order, limit: int) -> Iterator[tuple[tuple[Order, ...], Shape]]:
