@@ -13,7 +13,7 @@ from operators.views.layers import BATCH_IS_FIXED, Layers
 from operators.views.layout import C, H, N, W, is_identity, leading, runs
 from operators.views.window import Window, along, attributes, largest_divisor
 
-_FEW_RUNS = 12  # up to here, a Slice for each run is cheaper than a Conv over all
+_FEW_RUNS = 12  # of rows: up to here, each is cut out and padded on its own
 _SHORTEST_RUN = 4  # on average; shorter ones are left to a one-hot Conv, which often folds into its neighbour
 _WIDEST_GAP = 128  # padding takes work in proportion to the square of the gap
 _THIN = 8  # a single row is padded further than this by stretching, which takes no multiplications
@@ -30,7 +30,7 @@ def gather(layers: Layers, x: Tensor, axis: int, indices: Array) -> Tensor:
 def cuts_cheaply(layers: Layers, indices: Array) -> bool:
     """Whether these channels are better had by Slices and a Concat than by a Conv."""
     count = len(runs(indices))
-    worthwhile = count == 1 or (count <= _FEW_RUNS and len(indices) >= count * _SHORTEST_RUN)
+    worthwhile = count == 1 or len(indices) / count >= max(_SHORTEST_RUN, count / 3)  # many Slices must be long
     return layers.limits.slice and (worthwhile or (not layers.finite and count <= _WIDEST_GAP))
 
 
