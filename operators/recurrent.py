@@ -167,7 +167,7 @@ def _unroll(
 
 
 class RNN(_Recurrent):
-    """h = f(x @ W + h @ R + B), step by step"""
+    """h = f(x @ W + h @ R + B), unrolled up to 1024 steps"""
 
     gates = 1
     default_activations = ("Tanh",)
@@ -184,7 +184,7 @@ class RNN(_Recurrent):
 
 
 class GRU(_Recurrent):
-    """z, r = f(x @ W + h @ R + B); n = g(x @ Wn + r * h @ Rn + Bn); h = n + z * (h - n), step by step"""
+    """z, r = f(x @ W + h @ R + B); n = g(x @ Wn + r * h @ Rn + Bn); h = n + z * (h - n), unrolled up to 1024 steps"""
 
     gates = 3
     default_activations = ("Sigmoid", "Tanh")
@@ -212,7 +212,7 @@ class GRU(_Recurrent):
 
 
 class LSTM(_Recurrent):
-    """i, o, f, g = gates(x @ W + h @ R + c * P + B); c = f * c + i * g; h = o * tanh(c), step by step"""
+    """i, o, f, g = gates(x @ W + h @ R + c * P + B); c = f * c + i * g; h = o * tanh(c), unrolled up to 1024 steps"""
 
     gates = 4
     states = 2
