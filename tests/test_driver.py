@@ -156,3 +156,10 @@ def test_unrolled_steps_share_their_weights():
     text = "(float[12,1,8] x) => (float[12,1,1,16] y) { y = RNN<hidden_size=16>(x, w, r) }"
     report = rewritten(model(text, w=(1, 16, 8), r=(1, 16, 16)))
     assert Counter(tuple(tensor.dims) for tensor in report.model.graph.initializer)[16, 16, 1, 1] == 1
+
+
+def test_a_node_that_holds_the_model_at_a_high_opset_does_not_keep_the_driver_busy():
+    stored = weights(2, 4).astype(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.FLOAT8E4M3FNUZ))
+    text = "(float[1,3,2,4] x) => (float[1,3,2,4] y) { n = Neg(x)  w = DequantizeLinear(stored, scale)  y = Add(n, w) }"
+    original = model(text, opset=19, stored=stored, scale=np.float32(0.5))
+    assert ops(rewritten(original)) == ["BatchNormalization", "DequantizeLinear", "Add"]

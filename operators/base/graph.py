@@ -24,6 +24,7 @@ Dim: TypeAlias = int | str | None  # a size, the name of an open dimension, or u
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 FP16_MAX = 65504.0
+_OPEN_DIMS = frozenset((str, type(None)))
 
 active_builder: ContextVar[Builder] = ContextVar("active_builder")
 
@@ -78,7 +79,7 @@ class Tensor:
 
     @property
     def is_static(self) -> bool:
-        return self.shape is not None and all(isinstance(dim, int) for dim in self.shape)
+        return self.shape is not None and _OPEN_DIMS.isdisjoint(map(type, self.shape))
 
     @property
     def array(self) -> Array:
@@ -220,13 +221,17 @@ class Node:
 
     @property
     def subgraphs(self) -> list[Graph]:
+        if Graph not in map(type, self.attrs.values()):  # every pass asks this of every node
+            return []
         return [value for value in self.attrs.values() if isinstance(value, Graph)]
 
     @property
     def reads(self) -> list[Tensor]:
         """Every tensor that the node uses, those that its subgraphs take from outside included."""
-        captured = [tensor for graph in self.subgraphs for tensor in graph.captures()]
-        return [tensor for tensor in (*self.inputs, *captured) if tensor is not ABSENT]
+        found = [tensor for tensor in self.inputs if tensor is not ABSENT]
+        for graph in self.subgraphs:
+            found += graph.captures()
+        return found
 
     @property
     def writes(self) -> list[Tensor]:

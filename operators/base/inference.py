@@ -4,9 +4,14 @@ import onnx
 from onnx import helper, numpy_helper
 
 from operators.base import schemas
-from operators.base.graph import ABSENT, Decline, Dim, Node, Tensor
+from operators.base.graph import ABSENT, FLOATS, Array, Decline, Dim, Node, Tensor
 
 _LARGEST_SHAPE_OPERAND = 64  # inference reads shapes, axes and scales, never weights
+_SIZED_BY_FLOATS = ("Resize", "Upsample", "Range", "OneHot")
+_MOST_ANSWERS = 2**16
+
+_Answer = list[tuple[int, tuple[Dim, ...] | None] | onnx.TypeProto | None]
+_answers: dict[str | None, _Answer] = {}
 
 
 def type_of(tensor: Tensor) -> onnx.TypeProto:
@@ -36,31 +41,46 @@ def standalone_proto(node: Node) -> onnx.NodeProto:
 
 def infer(node: Node) -> None:
     """Fill in the types and shapes of the outputs. Declines if ONNX does not allow the node."""
-    if (schema := node.schema) is None or node.subgraphs:
+    if node.schema is None or node.subgraphs:
         return
-    given = {f"i{index}": tensor for index, tensor in enumerate(node.inputs) if tensor is not ABSENT}
-    types = {name: type_of(tensor) for name, tensor in given.items()}
-    if not all(kind.WhichOneof("value") for kind in types.values()):
-        return
-    small = {
-        name: numpy_helper.from_array(tensor.array, name)
-        for name, tensor in given.items()
-        if tensor.is_constant and tensor.rank <= 1 and tensor.size <= _LARGEST_SHAPE_OPERAND
-    }
+    read = [tensor.array if _is_read(node, tensor) else None for tensor in node.inputs]
+    question = _question(node, read)
+    if (answer := _answers.get(question)) is None:
+        answer = _ask_onnx(node, read)
+        if question is not None and len(_answers) < _MOST_ANSWERS:
+            _answers[question] = answer
+    for tensor, found in zip(node.outputs, answer, strict=False):
+        if isinstance(found, tuple):
+            tensor.dtype, tensor.shape = found
+        elif found is not None:
+            tensor.info = onnx.ValueInfoProto(type=found)
+
+
+def _is_read(node: Node, tensor: Tensor) -> bool:
+    is_small = tensor.is_constant and tensor.rank <= 1 and tensor.size <= _LARGEST_SHAPE_OPERAND
+    return is_small and (tensor.dtype not in FLOATS or node.op in _SIZED_BY_FLOATS)
+
+
+def _question(node: Node, read: list[Array | None]) -> str | None:
+    """All that the inference depends on. Layers repeat, and asking ONNX costs more than the rest of most passes."""
+    is_plain = all(isinstance(value, int | float | str | list | tuple) for value in node.attrs.values())
+    if not is_plain or not all(tensor.dtype or tensor is ABSENT for tensor in node.inputs):
+        return None
+    operands = [(x.dtype, x.shape, a if a is None else a.tolist()) for x, a in zip(node.inputs, read, strict=True)]
+    return repr((node.op, node.domain, node.opset, node.attrs, operands, [y is ABSENT for y in node.outputs]))
+
+
+def _ask_onnx(node: Node, read: list[Array | None]) -> _Answer:
+    types = {f"i{index}": type_of(tensor) for index, tensor in enumerate(node.inputs) if tensor is not ABSENT}
+    if node.schema is None or not all(kind.WhichOneof("value") for kind in types.values()):
+        return []
+    small = {f"i{index}": numpy_helper.from_array(a, f"i{index}") for index, a in enumerate(read) if a is not None}
+    imports = [helper.make_opsetid(node.domain, node.opset)]
     try:
         found = onnx.shape_inference.infer_node_outputs(
-            schema,
-            standalone_proto(node),
-            types,
-            small,
-            opset_imports=[helper.make_opsetid(node.domain, node.opset)],
+            node.schema, standalone_proto(node), types, small, opset_imports=imports
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise Decline(f"it would need a {node.op} that ONNX does not allow: {str(error).splitlines()[0]}") from error
-    for index, tensor in enumerate(node.outputs):
-        if (kind := found.get(f"o{index}")) is None:
-            continue
-        if kind.HasField("tensor_type"):
-            tensor.dtype, tensor.shape = kind.tensor_type.elem_type, shape_of(kind)
-        else:
-            tensor.info = onnx.ValueInfoProto(type=kind)
+    kinds = (found.get(f"o{index}") for index in range(len(node.outputs)))
+    return [(k.tensor_type.elem_type, shape_of(k)) if k and k.HasField("tensor_type") else k for k in kinds]

@@ -33,7 +33,8 @@ def input_type_names(op: str, opset: int, domain: str = "") -> tuple[str, ...]:
 @cache
 def attribute_types(op: str, opset: int, domain: str = "") -> dict[str, int]:
     schema = find(op, opset, domain)
-    return {name: formal.type.value for name, formal in schema.attributes.items()} if schema else {}
+    formals = schema.attributes.items() if schema else ()
+    return {name: int(formal.type) for name, formal in formals}  # type: ignore[call-overload]
 
 
 @cache

@@ -97,6 +97,7 @@ class Pad(Lowering):
         yield Case([(1, 3, 4, 5), ints(0, 0, 1, 2, 0, 0, 3, 0)])
         yield Case([(1, 3, 4, 5), ints(0, 2, 40, -1, 0, 1, 0, 2)])
         yield Case([(2, 3, 4), ints(0, 1, 1, 0, 0, 2), np.float32(1.5)])
+        yield Case([(1, 3, 4, 5), ints(0, 0, 1, 1, 0, 0, 1, 1), np.float32(-np.inf)]).declined("infinite")
         for mode in ("reflect", "edge"):
             yield Case([(1, 3, 40, 6), ints(0, 0, 2, 3, 0, 0, 1, 2)], mode=mode)
         yield Case([(1, 3, 6), ints(2, 1), None, ints(-1)], mode="wrap").at_opset(19)

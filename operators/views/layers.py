@@ -83,7 +83,7 @@ class Layers:
 
     def affine(self, x: Tensor, scale: Array | float, shift: Array | float) -> Tensor:
         """x * scale + shift for each channel, as the BatchNormalization that TensorRT makes a Scale layer of."""
-        vectors = (np.broadcast_to(np.asarray(v, x.numpy_dtype), x.dims[C]).copy() for v in (scale, shift, 0, 1))
+        vectors = (np.full(x.dims[C], v, x.numpy_dtype) for v in (scale, shift, 0, 1))
         return self.add("BatchNormalization", x, *vectors, epsilon=0.0)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -41,10 +41,11 @@ class Layout:
     tables: tuple[Array, ...]
     stored: Shape
 
-    @classmethod
-    def plain(cls, shape: Shape) -> Layout:
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def plain(shape: Shape) -> Layout:
         axes = tuple(_merged([Factor(size, axis)]) for axis, size in enumerate(shape))
-        return cls(axes, tuple(np.arange(size) for size in shape), shape)
+        return Layout(axes, tuple(map(_identity, shape)), shape)
 
     @cached_property
     def shape(self) -> Shape:
@@ -128,7 +129,7 @@ class Layout:
 
     def is_strided(self, home: int) -> bool:
         """Whether reshaping and transposing alone can give this stored axis the order of its table."""
-        return self._digits_on(home) is not None
+        return is_identity(self.tables[home], self.stored[home]) or self._digits_on(home) is not None
 
     def digits(self) -> list[list[Digit]]:
         """Each axis as digits of the flat stored tensor, leaving out repeats. Every stored axis must be strided."""
@@ -154,8 +155,16 @@ class Layout:
         return found if np.array_equal(rebuilt, table) else None
 
 
+@lru_cache(maxsize=256)
+def _identity(size: int) -> Array:
+    """Shared, so that the commonest table is known at a glance."""
+    table = np.arange(size)
+    table.flags.writeable = False
+    return table
+
+
 def is_identity(table: Array, size: int) -> bool:
-    return len(table) == size and bool((table == np.arange(size)).all())
+    return len(table) == size and (table is _identity(size) or np.array_equal(table, _identity(size)))
 
 
 def is_permutation(table: Array, size: int) -> bool:

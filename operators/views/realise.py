@@ -29,6 +29,8 @@ def realise_loosely(layers: Layers, view: View) -> tuple[Tensor, Array]:
 
 def _channels_to_pick(layers: Layers, table: Array, count: int) -> tuple[Array, Array]:
     """In stored order if Slices can pick them, which leaves the reordering to the next Conv. Then the new table."""
+    if is_identity(table, count):
+        return table, table
     used, order = np.unique(table, return_inverse=True)
     if len(used) == len(order) and (len(used) == count or stored.cuts_cheaply(layers, used)):
         return used, order
@@ -43,6 +45,8 @@ def _gather_all(layers: Layers, x: Tensor, tables: list[Array]) -> Tensor:
 
 def _at_home(layers: Layers, view: View) -> tuple[Tensor, list[Array]]:
     """A tensor with each axis of the view on its own axis, and the coordinates that are still to be picked there."""
+    if view.on_dla and view.layout.is_plain:
+        return view.tensor, list(Layout.plain(view.layout.stored).tables)
     if not view.on_dla or _must_shuffle(layers, view.layout):
         view = strided(layers, view)
         x = (shuffle if view.on_dla else shuffle_freely)(layers, view.tensor, view.layout.digits())

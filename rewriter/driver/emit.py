@@ -119,7 +119,8 @@ class _Emitter:
         if isinstance(operator, Lowering):
             require(all(x.is_static for x in (*node.reads, *node.writes)), "a shape is not static")
             self.layers.origin = origin
-            self.layers.finite = all(bounds.of(x).finite for x in node.reads if not x.is_constant)
+            # The outputs count too: a constant such as a Pad's filler may bring the infinity in.
+            self.layers.finite = all(bounds.of(x).finite for x in (*node.reads, *node.writes) if not x.is_constant)
             built = operator.reconstruct(node, self.layers)
             results: list[Value] = [built] if isinstance(built, View | Pieces) else list(built)
             for output, value in zip(node.writes, results, strict=True):

@@ -17,6 +17,7 @@ from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement, place
 from rewriter.targets.tensorrt import TensorRtTarget
 
+_MOST_ROUNDS = 8  # a guard: no model is known to need more than three
 _CARRIES_DATA = "it carries data between DLA and a layer on the GPU"
 
 
@@ -27,12 +28,16 @@ def run(graph: Graph, target: DlaTarget | TensorRtTarget, policy: Policy, opset:
     """
     if isinstance(target, TensorRtTarget):
         return legalise(graph, target, policy, opset)
-    while True:
+    legal = None
+    for _ in range(_MOST_ROUNDS):
         moved = _move_to_dla(graph, target, policy)
-        legal = legalise(moved.graph, target.parser, policy, opset)
+        if legal is None or moved.graph is not graph:
+            legal = legalise(moved.graph, target.parser, policy, opset)
         if legal.graph.nodes == graph.nodes:
-            return Outcome(legal.graph, moved.declined | legal.declined)
+            break
         graph = legal.graph
+    assert legal is not None
+    return Outcome(legal.graph, moved.declined | legal.declined)
 
 
 @dataclass
