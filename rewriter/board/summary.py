@@ -6,6 +6,11 @@ from rewriter.board.results import Buffer, Calibration, Interface
 from rewriter.report.console import counted
 
 _MOST_LINES, _MOST_LAYERS, _WIDEST_LINE = 4, 3, 240
+_LARGE_ERROR = 0.1
+_ON_LARGE_ERROR = (
+    "That is large, so measure the task's accuracy. If it suffers, delete those layers' tensors from the cache, which "
+    "keeps them in FP16, or bring scales from quantisation-aware training or another calibrator (--calib)."
+)
 
 
 def rows(interface: Interface | None, calibration: Calibration | None) -> list[tuple[str, str]]:
@@ -46,5 +51,7 @@ def _calibration(calibration: Calibration) -> Iterator[tuple[str, str]]:
             yield "INT8", f"Emulated on {data}, the error of {output.name} is {output.error:.2%} of its spread{source}."
         if layers := emulation.worst_layers[:_MOST_LAYERS]:
             yield "INT8", "Most is added by " + ", ".join(f"{each.layer} ({each.added:.1%})" for each in layers) + "."
+        if any(output.error > _LARGE_ERROR for output in emulation.outputs):
+            yield "INT8", _ON_LARGE_ERROR
     for kept in calibration.fp16:
         yield "In FP16", f"{counted(len(kept.tensors), 'tensor')}, from {kept.tensors[0]}: {kept.reason}."
