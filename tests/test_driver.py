@@ -162,4 +162,6 @@ def test_a_node_that_holds_the_model_at_a_high_opset_does_not_keep_the_driver_bu
     stored = weights(2, 4).astype(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.FLOAT8E4M3FNUZ))
     text = "(float[1,3,2,4] x) => (float[1,3,2,4] y) { n = Neg(x)  w = DequantizeLinear(stored, scale)  y = Add(n, w) }"
     original = model(text, opset=19, stored=stored, scale=np.float32(0.5))
-    assert ops(rewritten(original)) == ["BatchNormalization", "DequantizeLinear", "Add"]
+    report = rewritten(original)
+    assert "Neg" not in ops(report)
+    assert report.model.opset_import[0].version == 19

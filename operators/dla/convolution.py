@@ -40,6 +40,7 @@ class Conv(Lowering):
         yield Case([(1, 3, 4, 5, 6), weights(2, 3, 1, 1, 1), weights(2)])
         yield Case([Input((1, 4, 9), np.float16), weights(2, 4, 3).astype(np.float16)])
         yield Case([(1, 3, 4, 5, 6), weights(2, 3, 2, 2, 2)]).declined("3 axes")
+        yield Case([(1, 2, 8), weights(2, 2, 3)], strides=[9], auto_pad="SAME_LOWER").declined("disagree")
         yield Case([(1, 3, 5, 5), (2, 3, 3, 3)]).declined("run time")
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:
@@ -113,7 +114,9 @@ def _cropped_at_start(node: Node, index: int, full: int, wanted: int) -> int:
     mode = node["auto_pad"]
     if not node.get("output_shape") and not mode.startswith("SAME"):
         return int((node.get("pads") or [0, 0])[index]) if mode == "NOTSET" else 0
-    surplus = max(full + int((node.get("output_padding") or [0, 0])[index]) - wanted, 0)
+    extra = int((node.get("output_padding") or [0, 0])[index])
+    require(node.get("output_shape") or not extra, "runtimes disagree on `output_padding` together with `auto_pad`")
+    surplus = max(full + extra - wanted, 0)
     return surplus // 2 if mode == "SAME_UPPER" else surplus - surplus // 2
 
 

@@ -123,6 +123,7 @@ def _windows(node: Node) -> dict[int, Window]:
     windows = {}
     for axis, window in enumerate(windows_of(node, node["kernel_shape"]), 2):
         length, outputs = node.inputs[0].dims[axis], node.outputs[0].dims[axis]
+        require(window.outputs(length) > 0 or node["ceil_mode"], "its window is longer than its padded input")
         reached = (outputs - 1) * window.stride + window.extent - window.before - length
         window = window.padded(window.before, max(reached, 0))
         require(outputs > 0 and window.outputs(length) == outputs, "its output does not have the size of its windows")

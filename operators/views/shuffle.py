@@ -14,6 +14,7 @@ from operators.base.builder import integers
 from operators.views.layers import BATCH_IS_FIXED, Layers
 from operators.views.layout import Digit, N
 
+_HIGHEST_RANK = 8  # of any tensor in TensorRT
 _LAYERS_PER_BREAK = 2.5  # more than a step costs, so that the search follows any step that mends a break
 _LONGEST_SEARCH = 300  # orders tried; a dozen axes are sorted in a small part of that
 
@@ -79,6 +80,7 @@ def shuffle_freely(layers: Layers, x: Tensor, axes: list[list[Digit]]) -> Tensor
             digits = [axis[0] if axis else Digit(1, 0) for axis in axes]
         elif all(digit in own for axis in axes for digit in axis):  # or start from the stored one
             digits = [digit for axis in axes for digit in axis] + [Digit(1, 0)] * x.dims.count(1)
+        require(len(digits) <= _HIGHEST_RANK, f"reordering it needs rank {len(digits)}, above {_HIGHEST_RANK}")
         order = _stored_order(digits, like=x.dims)
         x = _reshape_freely(layers, x, tuple(digits[k].size for k in order))
         x = layers.boundary("Transpose", x, perm=[order.index(k) for k in range(len(order))])

@@ -44,7 +44,7 @@ def windows_of(node: Node, kernel: Sequence[int]) -> list[Window]:
     same = []
     for window, length in zip(windows, node.inputs[0].dims[2:], strict=True):
         total = (-(-length // window.stride) - 1) * window.stride + window.extent - length
-        require(total >= -1 or node.op == "Conv", "runtimes disagree on `auto_pad` where the stride is past the window")
+        require(total >= -1, "runtimes disagree on `auto_pad` where the stride is past the window")
         total = max(total, 0)
         before = total // 2 if mode == "SAME_UPPER" else total - total // 2
         same.append(window.padded(before, total - before))
