@@ -1,14 +1,14 @@
 """Load, prepare, rewrite, place: the steps that `rewrite` and `check` share."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Literal, TypeAlias
 
 from onnx import ModelProto
 
-from operators.base import Graph, Node, bounds
+from operators.base import Graph, bounds
 from rewriter import selection
 from rewriter.board.steps import Board
 from rewriter.driver.policy import Policy
@@ -16,9 +16,8 @@ from rewriter.driver.run import run
 from rewriter.model.file import Model, ModelFile
 from rewriter.model.load import load
 from rewriter.model.prepare import prepare
-from rewriter.report import findings
-from rewriter.report.wording import sample
-from rewriter.results import Report, Rewrite
+from rewriter.report import findings, notices
+from rewriter.results import Report
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement, place
 from rewriter.targets.select import select_target
@@ -82,12 +81,11 @@ def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
     as_it_is = target.for_file(prepared.opset) if isinstance(target, DlaTarget) else target
     before = _survey(prepared.graph, as_it_is, pin=False)
     prepared = board.before_rewrite(prepared, has_inputs=bool(feeds))
-    observed = _observe(prepared.graph, board.reference(original), feeds) if feeds and is_dla else []
+    observed = _observe(prepared.graph, board.reference(original), feeds) if feeds and is_dla else set()
 
     progress("Rewriting")
-    outcome = run(
-        prepared.graph, target, Policy(request.exact, request.all_dla, only, skip), target.opset_for(prepared.opset)
-    )
+    policy = Policy(request.exact, request.all_dla, only, skip)
+    outcome = run(prepared.graph, target, policy, target.opset_for(prepared.opset))
     model = board.after_rewrite(prepared.with_graph(outcome.graph))
     after = _survey(model.graph, target, pin=True)
     rewrites = findings.rewrites(before, after)
@@ -105,7 +103,11 @@ def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
         rewrites=rewrites,
         approximations=findings.approximations(outcome.graph),
         left=findings.leftovers(after, board.declined(outcome.declined), with_edges=request.dla_io),
-        notices=(*model.notices, *_target_notices(target, model.graph), *_range_notices(observed, rewrites)),
+        notices=(
+            *model.notices,
+            *notices.of_target(target, model.graph, after),
+            *notices.of_ranges(observed, rewrites),
+        ),
     )
     return Plan(original, prepared, model, shapes, feeds, after.placement, board, report)
 
@@ -116,26 +118,11 @@ def _survey(graph: Graph, target: Target, pin: bool) -> findings.Survey:
     return findings.survey_parser(target.verdicts(graph))
 
 
-def _observe(graph: Graph, original: ModelFile, feeds: Sequence[Feed]) -> list[Node]:
+def _observe(graph: Graph, original: ModelFile, feeds: Sequence[Feed]) -> set[str]:
     """Record the ranges that real inputs give where a rewrite needs one. Returns the nodes that may rest on them."""
-    wanted = {tensor.name: tensor for tensor in bounds.wanted_ranges(graph)}
+    needs = [(node, tensor) for node in graph.nodes for tensor in bounds.wanted_ranges(graph.with_nodes([node]))]
+    wanted = {tensor.name: tensor for _, tensor in needs}
     progress("Measuring ranges")
     for name, (low, high) in observe(original, feeds, wanted).items():
         bounds.observe(wanted[name], low, high)
-    seen = {tensor for tensor in wanted.values() if tensor.bounds.observed}
-    return [
-        node for node in graph.nodes if node.is_op("Div", "Reciprocal", "Log", "Pow") and seen.intersection(node.inputs)
-    ]
-
-
-def _range_notices(observed: Sequence[Node], rewrites: Sequence[Rewrite]) -> Iterator[str]:
-    resting = {node.label for node in observed}
-    if names := [item.node for item in rewrites if item.node in resting]:
-        yield (
-            f"The rewrite of {sample(names)} holds on the range that --load-inputs showed, widened {bounds.MARGIN:g} "
-            "times. Outside it the result may be wrong."
-        )
-
-
-def _target_notices(target: Target, graph: Graph) -> list[str]:
-    return [*target.notices, *target.parser.notices(graph)] if isinstance(target, DlaTarget) else target.notices(graph)
+    return {node.label for node, tensor in needs if tensor.bounds.observed}

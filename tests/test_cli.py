@@ -277,3 +277,19 @@ def test_a_file_of_weights_is_named_so_that_it_is_copied_too(cli):
     onnx.save(example(), "split.onnx", save_as_external_data=True, location="split.bin")
     assert "beside out.onnx.data:" in cli("split.onnx", "out.onnx").out
     assert Path("out.onnx.data").exists()
+
+
+def test_a_norm_is_not_said_to_rest_on_the_range_of_its_division(cli):
+    body = """m = ReduceMean<axes=[-1]>(a)  d = Sub(a, m)  s = Mul(d, d)  v = ReduceMean<axes=[-1]>(s)
+              e = Add(v, epsilon)  r = Sqrt(e)  b = Div(d, r)"""
+    onnx.save(between_convs(body, epsilon=np.float32(1e-12)), "norm.onnx")
+    np.save("real.npy", np.random.default_rng(0).standard_normal((1, 16, 8, 8), np.float32))
+    run = cli("norm.onnx", "out.onnx", "--load-inputs", "real.npy", "--strict")
+    assert run.code == 0
+    assert "holds on the range" not in run.out
+
+
+def test_a_layer_that_not_even_the_gpu_takes_is_called_out(cli):
+    onnx.save(model(f"({IMAGE} x) => (float[N] y) {{ r = Relu(x)  [once] y = Unique(r) }}"), "unique.onnx")
+    assert "not expected to parse once" in cli("unique.onnx", "out.onnx", "--no-verify").out
+    assert "not expected to parse" not in cli("floor.onnx", "out.onnx", "--no-verify").out

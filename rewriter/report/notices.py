@@ -1,0 +1,34 @@
+"""What a reader must know besides the figures."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from operators.base import Graph, bounds
+from operators.registry import all_operators
+from rewriter.report.findings import Survey
+from rewriter.report.wording import sample
+from rewriter.results import Rewrite
+from rewriter.targets.dla import DlaTarget
+from rewriter.targets.tensorrt import TensorRtTarget
+
+
+def of_target(target: DlaTarget | TensorRtTarget, graph: Graph, after: Survey) -> Iterator[str]:
+    if isinstance(target, TensorRtTarget):
+        yield from target.notices(graph)
+        return
+    on_gpu = (node for node, layer in after.layers.items() if layer.device != "dla")
+    if refused := [node.label for node in on_gpu if target.parser.verdict(node).status == "refused"]:
+        yield f"TensorRT {target.version} is not expected to parse {sample(refused)}, not even for the GPU."
+    yield from target.notices
+    yield from target.parser.notices(graph)
+
+
+def of_ranges(observed: Collection[str], rewrites: Sequence[Rewrite]) -> Iterator[str]:
+    """`observed` names the nodes with an operand whose range real inputs showed."""
+    candidates = [item for item in rewrites if item.node in observed and item.operators]
+    types = {operator.name: operator.op_types for operator in all_operators()} if candidates else {}
+    # A Div that went as part of a norm rests on no range.
+    if names := [item.node for item in candidates if item.op in types[item.operators[0]]]:
+        yield (
+            f"The rewrite of {sample(names)} holds on the range that --load-inputs showed, widened {bounds.MARGIN:g} "
+            "times. Outside it the result may be wrong."
+        )
