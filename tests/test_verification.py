@@ -138,3 +138,16 @@ def test_a_fault_of_onnx_runtime_blocks_no_right_rewrite(monkeypatch):
     original.proto.producer_name = "cursed"
     assert verify(original, file("y = Mul(x, k)", k=F32(-1))).status == "partial"
     assert verify(original, file("y = Abs(x)")).status == "failed"
+
+
+def test_a_tensor_beyond_memory_is_never_computed():
+    huge = file("c = ConstantOfShape(s) r = ReduceSum<keepdims=0>(c) y = Add(x, r)", s=np.array([10**7, 10**7]))
+    assert "tensor 'c' has 100,000,000,000,000 values" in verify(huge, huge).summary
+
+
+def test_fp16_keeps_the_defaults_of_a_functions_attributes():
+    calls = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 17, "local": 1]>
+        main (float[2] x) => (float[2] y) { y = local.Scale(x) }
+        <domain: "local", opset_import: ["": 17]>
+        Scale <k: float = 0.5> (x) => (y) { c = Constant<value_float: float = @k>() y = Mul(x, c) }""")
+    assert open_runner(load(calls), "fp16").infer({"x": F32([2, 4])})["y"].tolist() == [1, 2]

@@ -9,6 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TypeProto, ValueInfoProto, h
 
 from operators.base.bodies import subgraph_protos
 from rewriter.model.load import ModelFile
+from rewriter.model.protos import all_nodes, callee, functions_of
 
 SHAPE_DATA_LIMIT = 1024  # elements; shape inference reads the values of no larger constant
 
@@ -129,7 +130,22 @@ def inlined(file: ModelFile) -> ModelFile:
         return file
     from onnx.inliner import inline_local_functions
 
-    return replace(file, proto=inline_local_functions(file.proto))
+    model = copy_of(file).proto
+    functions = functions_of(model)
+    for node in all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]):
+        if function := functions.get(callee(node)):  # the inliner forgets the defaults of attributes
+            given = {attribute.name for attribute in node.attribute}
+            node.attribute.extend(default for default in function.attribute_proto if default.name not in given)
+    return replace(file, proto=inline_local_functions(model))
+
+
+def largest_result(model: ModelProto) -> tuple[int, str]:
+    """The most elements that inference foresees in any node's result, and that tensor's name."""
+    types = value_types(model)
+    shapes = ((declared_shape(types[name]), name) for node in model.graph.node for name in node.output if name in types)
+    return max(
+        ((math.prod(d for d in shape or () if isinstance(d, int)), name) for shape, name in shapes), default=(0, "")
+    )
 
 
 def resized(file: ModelFile, input_shapes: Mapping[str, Sequence[int]]) -> ModelFile:

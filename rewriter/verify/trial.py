@@ -18,6 +18,7 @@ from rewriter.verify.tally import Tally
 from rewriter.verify.tolerance import HALF, SINGLE, Tolerance, arrays, default_tolerance, distance
 
 HALF_BACKENDS = ("fp16", "dla")
+MAX_TENSOR = 2**30  # values; a runtime that is asked for more than memory holds gets the process killed
 SLUGGISH = 0.01  # an output of which no more values than this depend on the inputs shows little
 
 
@@ -121,6 +122,11 @@ class Trial:
         if pair is None:
             return Comparison("not verified", f"Not verified: {obstacle}.")
         self.pair = pair
+        size, name = probe.largest_result(pair.truth.proto)
+        if size > MAX_TENSOR:
+            return Comparison(
+                "not verified", f"Not verified: tensor {name!r} has {size:,} values, too many to compute."
+            )
         try:
             tallies, count = self.count()
         except _CandidateError as error:
