@@ -1,11 +1,12 @@
-"""Where TensorRT-RTX, on a machine without a GPU, differs from TensorRT's documentation. The documentation wins."""
+"""Where TensorRT-RTX differs from TensorRT's documentation. The documentation wins."""
 
 # The table takes these, and RTX does not: operators, and a part of the parser's error.
 RTX_REFUSES = (
     ("DeformConv", "Plugin not found"),  # RTX ships none of TensorRT's plugins
     ("NonZero RoiAlign", "plugin registry"),
     ("ScatterElements", "Unsupported reduction type"),
-    ("Attention MatMul Range Resize Upsample", "cudaError"),  # the parser asks the driver, so these need a GPU
+    ("Resize", "must have type Int32 or Int64"),  # scales that are an input of the model
+    ("Range Upsample", "isInFlight"),  # the same: a shape that depends on a float input
     ("Celu", "The rank of operands"),  # in 16 bits
     ("Range", "only supports int32, int64, and float"),
     ("DequantizeLinear", "even number of elements"),

@@ -27,11 +27,24 @@ def frozen(case):
     return model
 
 
+class Errors(trt.ILogger):
+    """Without a GPU, the parser's own first error is often the driver's, and the real one is only logged."""
+
+    def __init__(self):
+        trt.ILogger.__init__(self)
+        self.messages = []
+
+    def log(self, severity, message):
+        if severity <= trt.ILogger.ERROR:
+            self.messages.append(message)
+
+
 def parser_error(model, logger):
+    logger.messages.clear()
     builder = trt.Builder(logger)
     network = builder.create_network(0)
     parser = trt.OnnxParser(network, logger)
-    return "" if parser.parse(model.SerializeToString()) else parser.get_error(0).desc()
+    return "" if parser.parse(model.SerializeToString()) else " ".join([parser.get_error(0).desc(), *logger.messages])
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +54,7 @@ def disagreements():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = [case for case in collect_testcases(None) if "expanded" not in case.name]
-    target, logger, found = TensorRtTarget(Version(11, 1)), trt.Logger(trt.Logger.INTERNAL_ERROR), []
+    target, logger, found = TensorRtTarget(Version(11, 1)), Errors(), []
     for case in cases:
         model = frozen(case)
         graph = prepare(load(model), input_shapes={}, static=False, keep_functions=True).graph

@@ -149,6 +149,17 @@ def test_a_sequence_that_leaves_the_model_is_left_as_it_was():
     assert report.left
 
 
+def test_attention_stays_only_in_the_form_that_the_parser_builds():
+    def result(width, settings=""):
+        text = f"""(float[1,2,3,8] q, float[1,2,3,{width}] v, float[1,2,3,3] m) => (float[1,2,3,{width}] y) {{
+            y = Attention{settings}(q, q, v, m)
+        }}"""
+        return ops(rewritten(model(text, 23), "11.1").model.graph)
+
+    assert result(8) == ["Attention"]
+    assert "Attention" not in result(4) + result(8, "<is_causal=1>")
+
+
 def test_uint8_stays_where_its_reader_needs_it():
     text = "(float[2,3] x) => (float[3,2] y) { u = Cast<to=2>(x) t = Transpose(u) y = own.Decode(t) }"
     source = model(text, domains=["own"])

@@ -9,6 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.base import Builder, Case, Input, Node, Tensor, require, schemas, weights
+from operators.base.graph import FLOATS
 from operators.parser import ForParser
 from operators.parser.extents import extents, shaped
 
@@ -116,6 +117,22 @@ class GemmByMatMul(ForParser):
         y = (b.move_axis(x, -1, -2) if node["transA"] else x) @ (b.move_axis(w, -1, -2) if node["transB"] else w)
         y = y if alpha == 1 else y * alpha
         return y if bias is None or not beta else y + (bias if beta == 1 else bias * beta)
+
+
+class VectorAsRow(ForParser):
+    """MatMul with the vector as a matrix of one row"""
+
+    ops = ("MatMul",)
+
+    def matches(self, node: Node) -> bool:
+        ranks = [len(x.shape or ()) for x in node.inputs]
+        return super().matches(node) and node.inputs[0].dtype in FLOATS and ranks[0] == 1 and ranks[1] > 2
+
+    def generate(self) -> Iterator[Case]:
+        yield Case([(4,), (2, 4, 3)])
+
+    def reconstruct(self, node: Node, b: Builder) -> Tensor:
+        return b.squeeze(b.unsqueeze(node.inputs[0], 0) @ node.inputs[1], -2)
 
 
 class IntegerMatMul(ForParser):

@@ -160,7 +160,7 @@ class _Legaliser:
                 if (source := renamed.get(value, value)) is not output:
                     nodes.append(step("Identity", source, output))
         if lists := [output for output, value in held.items() if isinstance(value, Items)]:
-            spares.append(replace(node, outputs=[y if y in lists else _unused(y) for y in node.outputs]))
+            spares.append(substitute(node, {y: _unused(y) for y in results if y not in lists}))
 
         nodes = Graph(nodes, [], wanted).pruned().nodes
         trial = replace(self, on_trial=True, constants=self.constants.new_child(), held=self.held.new_child())

@@ -283,7 +283,18 @@ def _attention_forms(node: Node) -> object:
     ):
         if node.get(name, plain) != plain:
             return f"`{name}` is not supported"
+    if node["is_causal"] and node.optional(3):
+        return "it takes a mask or `is_causal`, not both"
+    if _differ(node.inputs[1], node.inputs[2]):
+        return "keys and values must have one shape"
     return any(tensor.rank != 4 for tensor in node.reads) and "its inputs must have rank 4"
+
+
+@rule("MatMul")
+def _vector_by_batch(node: Node) -> object:
+    return (
+        node.inputs[0].rank == 1 and node.inputs[1].rank > 2 and "a vector times a batch of matrices is not supported"
+    )
 
 
 @rule("TensorScatter")
