@@ -54,7 +54,10 @@ def output_errors(exact: Run, rounded: Run, source: Run | None, feeds: Sequence[
     )
 
 
-def worst_layers(graph: Graph, exact: ModelFile, rounded: ModelFile, feed: Feed) -> tuple[LayerError, ...]:
+def worst_layers(
+    graph: Graph, scales: Mapping[str, float], exact: ModelFile, rounded: ModelFile, feed: Feed
+) -> tuple[LayerError, ...]:
+    """Of the layers that round to INT8. A slice's error differs from the whole's only by what it selects."""
     tensors = activations(graph)
     pairs = zip(read_values(exact, feed, tensors), read_values(rounded, rounding.widen(feed), tensors), strict=True)
     errors = {tensor: relative_rms(want, got) for tensor, (want, got) in zip(tensors, pairs, strict=True)}
@@ -64,6 +67,7 @@ def worst_layers(graph: Graph, exact: ModelFile, rounded: ModelFile, feed: Feed)
     added = {
         node.label: max(errors.get(y, 0) for y in node.outputs) - max((errors.get(x, 0) for x in node.reads), default=0)
         for node in graph.nodes
+        if node.outputs[0].name in scales and not node.is_op("Slice", "Split")
     }
     ranked = sorted((label for label in added if added[label] > 0), key=added.__getitem__, reverse=True)
     return tuple(LayerError(layer=label, added=added[label]) for label in ranked[:_WORST_LAYERS])

@@ -139,7 +139,7 @@ class Int8:
                 open_runner(self.quantised).infer if self.quantised else None,
                 samples,
             )
-            layers = emulate.worst_layers(cut.graph, result, rounded, cut.map_feed(samples[0]))
+            layers = emulate.worst_layers(cut.graph, scales.values, result, rounded, cut.map_feed(samples[0]))
         except RunError as error:
             self.notices.append(f"INT8 was not emulated, since the model does not run on the CPU: {error}")
             return None
