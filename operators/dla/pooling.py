@@ -92,6 +92,8 @@ class AveragePool(Lowering):
         yield Case([(1, 3, 48, 40)], kernel_shape=[24, 20], strides=[24, 20])
         yield Case([(1, 2, 4, 5, 6)], kernel_shape=[2, 3, 2], strides=[2, 1, 2])
         yield Case([(1, 2, 9, 9)], kernel_shape=[3, 2], dilations=[2, 3]).at_opset(19)
+        disputed = Case([(1, 2, 7)], kernel_shape=[2], dilations=[2], strides=[3], ceil_mode=1, count_include_pad=1)
+        yield disputed.at_opset(19).declined("disagree")
         yield Case([(1, 2, 5, 5)], kernel_shape=[3, 3], pads=[1] * 4).using(target="dla-xavier")
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:
@@ -102,6 +104,8 @@ class AveragePool(Lowering):
             positions, counted = _positions(window, x.shape[axis])
             if node["count_include_pad"]:
                 counted = positions < x.shape[axis] + declared[axis].after
+                is_settled = counted.all() or all(each.dilation == 1 for each in windows.values())
+                require(is_settled, "with dilation, runtimes disagree on whether what `ceil_mode` adds is counted")
             require(counted.any(1).all(), "a window holds only padding")
             shares = shares * counted.mean(1).reshape(-1, *[1] * (len(x.shape) - axis - 1))
         if (shares == 1).all():
