@@ -93,7 +93,7 @@ class AveragePool(Lowering):
         yield Case([(1, 2, 4, 5, 6)], kernel_shape=[2, 3, 2], strides=[2, 1, 2])
         yield Case([(1, 2, 9, 9)], kernel_shape=[3, 2], dilations=[2, 3]).at_opset(19)
         disputed = Case([(1, 2, 7)], kernel_shape=[2], dilations=[2], strides=[3], ceil_mode=1, count_include_pad=1)
-        yield disputed.at_opset(19).declined("disagree")
+        yield disputed.at_opset(19).declined("ceil_mode")
         yield Case([(1, 2, 5, 5)], kernel_shape=[3, 3], pads=[1] * 4).using(target="dla-xavier")
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:
