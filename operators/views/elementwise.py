@@ -60,6 +60,8 @@ def _with_constant(layers: Layers, op: str, x: View, constant: Array) -> Value:
 
 
 def _of_activations(layers: Layers, op: str, a: View, b: View) -> View:
+    if a.on_dla and b.on_dla and a.layout.is_in_order and a.layout.axes == b.layout.axes and b.layout.is_in_order:
+        return View(layers.add(op, a.tensor, b.tensor), a.layout)  # by far the commonest case
     anchor = anchor_of(layers, [a, b])
     frame = frame_for(layers, anchor)
     other = b if anchor is a else a

@@ -58,7 +58,13 @@ class Layout:
     @cached_property
     def is_plain(self) -> bool:
         at_home = all(factor.home == axis for axis, factors in enumerate(self.axes) for factor in factors)
-        return at_home and self.shape == self.stored and all(map(is_identity, self.tables, self.stored))
+        return at_home and self.shape == self.stored and self.is_in_order
+
+    @cached_property
+    def is_in_order(self) -> bool:
+        """Whether the factors alone say where everything is: nothing is reordered, skipped or repeated."""
+        stored_once = all(factor.home is not None for factor in self.factors)
+        return stored_once and all(map(is_identity, self.tables, self.stored))
 
     def homes(self, axis: int) -> set[int | None]:
         return {factor.home for factor in self.axes[axis]}

@@ -71,6 +71,8 @@ def _must_shuffle(layers: Layers, layout: Layout) -> bool:
 
 def strided(layers: Layers, view: View, but_channels: bool = False) -> View:
     """The same view, with whatever a Transpose cannot do already picked. `but_channels` spares their order."""
+    if view.layout.is_in_order:
+        return view
     x, layout = view.tensor, view.layout
     homes = [home for home in range(len(layout.stored)) if not layout.is_strided(home)]
     for home in sorted(homes, key=lambda home: len(view.layout.tables[home]) / view.layout.stored[home]):

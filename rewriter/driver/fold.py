@@ -66,4 +66,7 @@ def _sharing_constants(nodes: list[Node]) -> list[Node]:
             return x
         return seen.setdefault((x.dtype, x.shape, hashlib.sha256(x.array.tobytes()).digest()), x)
 
-    return [replace(node, inputs=[shared(x) for x in node.inputs]) if node.origin else node for node in nodes]
+    operands = ([shared(x) for x in node.inputs] for node in nodes)
+    return [
+        node if own == node.inputs else replace(node, inputs=own) for node, own in zip(nodes, operands, strict=True)
+    ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 from typing import Any
 
 from operators.base import Decline, Graph, Limits, Node
@@ -47,6 +48,8 @@ class DlaTarget:
         self.keeps_functions = False  # a call would hide its layers from placement
         older = [changes for first, changes in _BEFORE.items() if version < first]
         self.limits = replace(Limits(), **{k: v for changes in (_CHIPS[name], *older) for k, v in changes.items()})
+        # Every pass asks again. A refusal is not remembered, since a shape may yet become known.
+        self._taken: WeakKeyDictionary[Node, Verdict] = WeakKeyDictionary()
 
     @property
     def pins_by_name(self) -> bool:
@@ -80,10 +83,12 @@ class DlaTarget:
             return Verdict("refused", "DLA has no such layer")
         if node.op == "Softmax" and min(node.opset, self.file_opset) < _LOWEST_OPSET:
             return Verdict("refused", f"before opset {_LOWEST_OPSET} it flattens its input to rank 2")
-        try:
-            return _TAKEN[judge(node, self.limits)]
-        except Decline as refusal:
-            return Verdict("refused", str(refusal))
+        if node not in self._taken:
+            try:
+                self._taken[node] = _TAKEN[judge(node, self.limits)]
+            except Decline as refusal:
+                return Verdict("refused", str(refusal))
+        return self._taken[node]
 
     def verdicts(self, graph: Graph) -> dict[Node, Verdict]:
         """Every node's verdict, with the rules about neighbours, and the parser's where not even the GPU takes it."""
