@@ -6,6 +6,7 @@ import pytest
 from helpers import model
 
 from operators import registry
+from rewriter import rewrite
 from rewriter.model.load import load
 from rewriter.verify.runners import open_runner
 from rewriter.verify.verification import verify
@@ -125,6 +126,12 @@ def test_a_saturated_output_is_judged_by_its_logits():
     assert result.passed
     assert "before the last activation" in result.summary
     assert verify(detector(-30), detector(-30, "Neg")).divergence.tensor == "h"
+
+
+def test_the_logits_of_a_float16_graph_may_be_float16():
+    text = "(float[1,8,4,4] x) => (float[1,8,4,4] y) { t = Tanh(x)  logits = Add(t, b)  y = Sigmoid(logits) }"
+    report = rewrite(model(text, b=F32(-30)), target="tensorrt", fp16=True)
+    assert "before the last activation" in report.verification.summary
 
 
 def test_a_fault_of_onnx_runtime_blocks_no_right_rewrite(monkeypatch):

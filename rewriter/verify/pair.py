@@ -31,13 +31,14 @@ class Pair:
     candidate: ModelFile
     map_feed: MapFeed | None = None
     map_outputs: MapOutputs | None = None
+    inner: bool = False  # the outputs are inner tensors, whose type --fp16 changes
 
     def run_candidate(self, infer: Callable[[Feed], Outputs], feed: Feed) -> dict[str, Array]:
         outputs = infer(self.map_feed(feed) if self.map_feed else feed)
         return arrays(self.map_outputs(feed, outputs) if self.map_outputs else outputs)
 
     def interface_faults(self) -> list[str]:
-        if self.map_feed or self.map_outputs:
+        if self.map_feed or self.map_outputs or self.inner:
             return []
         a, b = self.truth.proto, self.candidate.proto
         inputs = _faults("input", probe.free_inputs(a), probe.free_inputs(b))
@@ -76,7 +77,7 @@ class Pair:
                 names.append(producers[name].input[0])
         if not (names := list(dict.fromkeys(names))) or self.map_outputs:
             return None
-        return Pair(probe.cut(self.truth, names), probe.cut(self.candidate, names))
+        return Pair(probe.cut(self.truth, names), probe.cut(self.candidate, names), inner=True)
 
     def inner_values(self, feed: Feed, *backends: str | None) -> Iterator[tuple[str, list[tuple[Array, Array]]]]:
         """Each computed tensor that both models have by one name and shape, and its two values on each backend."""

@@ -153,6 +153,8 @@ class Trial:
                     got = self.pair.run_candidate(runner.infer, feed)
                 except RunError as error:
                     raise _CandidateError(f"{runner.backend}: {error}") from error
+                if self.pair.inner:
+                    got = {name: values.astype(want[name].dtype) for name, values in got.items()}
                 tally.add(feed, want, got)
             if any(tally.failure for _, tally in entries):
                 break
