@@ -12,7 +12,7 @@ from rewriter.model.export import to_proto
 from rewriter.model.save import check_writable, data_path, save
 from rewriter.model.weights import self_contained
 from rewriter.pipeline import Request, StrPath, plan, progress
-from rewriter.report.files import rendered, report_paths, write_reports
+from rewriter.report.files import refuse_reuse, rendered, report_paths, write_reports
 from rewriter.results import Report
 from rewriter.verify.inputs import InputSource
 
@@ -51,6 +51,7 @@ def rewrite(
         raise InputError("--backend says where to compare, and --no-verify says not to. Give only one.")
     reports = report_paths(reports, spare=(model, output, load_inputs, calib))
     if output is not None:
+        refuse_reuse("OUT", output, (load_inputs, calib))
         check_writable(output)
     checks.require_tools(backends, build)
 

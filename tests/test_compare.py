@@ -269,3 +269,15 @@ def test_a_deep_quantised_model_is_not_failed_for_rounding():
     a, b, wrong = (layer(tail, nudge=nudge, **options) for nudge in (0, 2e-6, 0.5))
     assert compare(a, b).status != "failed"
     assert compare(a, wrong).status == "failed"
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--save-inputs a.onnx", "--load-inputs x.json --report x.json", "--load-inputs x.json --save-inputs x.json"],
+)
+def test_command_writes_over_none_of_its_inputs(cli, tmp_path, options):
+    onnx.save(scaled(1), "a.onnx")
+    assert cli("compare", "a.onnx", "a.onnx", "--save-inputs", "x.json").code == 0
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert cli("compare", "a.onnx", "a.onnx", *options.split()).code == 2
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

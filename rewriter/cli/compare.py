@@ -31,7 +31,7 @@ def command(a: Path, b: Path, reports: tuple[Path, ...], **settings: Any) -> Non
     from rewriter.report.files import report_paths, write_reports
     from rewriter.verify.comparison import compare
 
-    report_paths(reports)
+    report_paths(reports, spare=(a, b, settings["load_inputs"], settings["save_inputs"]))
     result = compare(a, b, **settings)
     write_reports(result, reports)
     if result.status == "not verified" and not result.outputs:

@@ -23,11 +23,12 @@ def command(log: Path, model: Path | None, reports: tuple[Path, ...], **settings
     from rewriter.board.log_review import review
     from rewriter.board.log_summary import show_log
     from rewriter.model.save import write_atomically
-    from rewriter.report.files import to_json
+    from rewriter.report.files import report_paths, to_json
 
     for path in reports:
         if path.suffix.lower() != ".json":
             raise InputError(f"--report {path}: `log` writes only JSON. End the name in .json.")
+    report_paths(reports, spare=(log, model))
     report = review(log, model, **settings)
     for path in reports:
         write_atomically(path, to_json(report).encode())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,17 +18,21 @@ from rewriter.verify.results import Comparison
 SCHEMA = 1  # rises when a field goes or changes its meaning, not when one is added
 
 
-def report_paths(paths: Iterable[str | PathLike[str]], spare: Iterable[object] = ()) -> list[Path]:
+def report_paths(paths: Iterable[str | PathLike[str]], spare: Sequence[object] = ()) -> list[Path]:
     """Check the names before the work is done. No report may take the place of a file in `spare`."""
-    taken = {Path(item).resolve() for item in spare if isinstance(item, str | PathLike)}
     checked = [Path(path) for path in ([paths] if isinstance(paths, str | PathLike) else paths)]
     for path in checked:
         if path.suffix.lower() not in _FORMATS:
             raise InputError(f"--report {path}: the format is not known. End the name in .json, .html or .xml.")
-        if path.resolve() in taken:
-            raise InputError(f"--report {path}: this run needs that file for something else. Choose another name.")
+        refuse_reuse("--report", path, spare)
         check_writable(path)
     return checked
+
+
+def refuse_reuse(option: str, path: str | PathLike[str], spare: Iterable[object]) -> None:
+    """Refuse to write over one of the files in `spare`."""
+    if Path(path).resolve() in {Path(item).resolve() for item in spare if isinstance(item, str | PathLike)}:
+        raise InputError(f"{option} {path}: this run needs that file for something else. Choose another name.")
 
 
 def write_reports(result: Report | Comparison, paths: Iterable[str | PathLike[str]]) -> None:

@@ -11,7 +11,8 @@ from onnx import ModelProto
 
 from rewriter.errors import InputError
 from rewriter.model.load import load
-from rewriter.model.save import write_atomically
+from rewriter.model.save import check_writable, write_atomically
+from rewriter.report.files import refuse_reuse
 from rewriter.verify import inputs, probe
 from rewriter.verify.generation import Generator
 from rewriter.verify.pair import Pair
@@ -46,6 +47,9 @@ def compare(
     names = list(dict.fromkeys([backends] if isinstance(backends, str) else backends))
     tolerance = fixed_tolerance(atol, rtol)
     require_backends(names)
+    if save_inputs is not None:
+        refuse_reuse("--save-inputs", save_inputs, (a, b, load_inputs))
+        check_writable(save_inputs)
     pair, samples = prepare_pair(a, b, input_shapes or {}, load_inputs, seed)
     result = Trial(pair, samples, [*names] or [None], tolerance).run()
     if save_inputs is not None:
