@@ -45,7 +45,9 @@ def _windows(node: Node) -> list[_Window]:
     ):
         span, before, after, overhang = (taps - 1) * dilation + 1, pads[i], pads[i + len(kernel)], 0
         if mode.startswith("SAME"):
-            total = max(span - 1 - ((x.length(i + 2) - 1) % stride if stride > 1 else 0), 0)
+            total = span - 1 - ((x.length(i + 2) - 1) % stride if stride > 1 else 0)
+            require(total >= -1, "runtimes disagree on `auto_pad` where the stride is past the window")
+            total = max(total, 0)
             before = (total + (mode == "SAME_LOWER")) // 2
             after = total - before
         elif node.get("ceil_mode") and stride > 1:
@@ -79,6 +81,7 @@ class SlicedMaxPool(ForParser):
         yield Case([(2, 3, 9, 8)], kernel_shape=[3, 2], dilations=[2, 3], pads=[1, 0, 2, 1])
         yield Case([(1, 2, 10)], kernel_shape=[2], dilations=[2], strides=[3], ceil_mode=1)
         yield Case([(2, 3, 7, 8)], kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_LOWER").giving(2)
+        yield Case([(1, 2, 8)], kernel_shape=[2], strides=[4], auto_pad="SAME_UPPER").giving(2).declined("disagree")
         yield Case([(2, 2, 4, 5, 6)], kernel_shape=[2, 2, 2], strides=[2, 1, 2], storage_order=1).giving(2)
         yield Case([Input((1, 1, 4, 4), values=np.ones(16))], kernel_shape=[2, 2], pads=[1, 1, 1, 1]).giving(2)
         text = (
