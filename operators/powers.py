@@ -13,6 +13,7 @@ from operators.base.graph import FP16_MAX
 from operators.terms import scaled
 
 SMALLEST_RADICAND = 2.0**-28  # with a lower first knot, Newton's steps would overflow FP16 at 0
+LARGEST_OPERAND = 2.0**32  # any FP16 value's square. Past the last knot Newton's steps diverge, in FP32 too
 
 _MOST_BANK_VALUES = Limits.tensor_bytes // 8  # two such tensors in FP16, in half of a loadable's memory
 _TANH_IS_ONE = 8.0
@@ -84,7 +85,7 @@ def _bank(
     """
     widened = v.size * len(slopes)
     require(widened <= _MOST_BANK_VALUES, f"its DLA form holds {widened} values at once, above {_MOST_BANK_VALUES}")
-    total = None
+    total, high = None, min(high, FP16_MAX)
     while True:
         steepest = 2.0 ** math.floor(math.log2(FP16_MAX / max(high, 1)))
         fits = slopes <= steepest

@@ -7,7 +7,6 @@ import numpy as np
 from operators import powers
 from operators.arithmetic import single_exponent, whole_power
 from operators.base import Approximation, Builder, Case, Decomposition, Input, Node, Tensor, bounds, ints, require
-from operators.base.graph import FP16_MAX
 from operators.logic import select
 from operators.smooth import polynomial
 from operators.terms import MIXED, finite, real, reduced_axes
@@ -21,7 +20,7 @@ _REMEDY = "--load-inputs can show the range"
 def span(x: Tensor, least: float) -> tuple[float, float]:
     """The magnitudes to build a form for. Observed ranges do not narrow it, since other inputs may exceed them."""
     low, high = bounds.proven(x)
-    return max(low, -high, least), max(min(max(high, -low), FP16_MAX), least)
+    return max(low, -high, least), max(min(max(high, -low), powers.LARGEST_OPERAND), least)
 
 
 def inverse(b: Builder, x: Tensor) -> Tensor:

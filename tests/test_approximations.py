@@ -169,6 +169,13 @@ def test_stated_errors_are_the_measured_ones(operator):
     assert stated.fp16_error / 10 < half <= stated.fp16_error
 
 
+@pytest.mark.parametrize(("op", "truth"), [("Sqrt", np.sqrt), ("Reciprocal", np.reciprocal), ("Log", np.log)])
+def test_a_square_beyond_fp16_is_still_right_in_fp32(op, truth):
+    body = f"s = Mul(x, x)  p = Add(s, two)  y = {op}(p)"
+    probe = Probe(body, POSITIVE.reshape(1, 1, -1, 128), lambda x: truth(x * x + 2), 17, (("two", np.float32(2)),))
+    assert next(errors(probe, "relative")) < 5e-5
+
+
 @pytest.mark.parametrize("name", fit_smooth.PROBLEMS)
 def test_the_script_gives_the_committed_polynomials(name):
     coefficients, _ = fit_smooth.PROBLEMS[name].solve()
