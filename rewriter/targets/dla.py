@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from operators.base import Decline, Graph, Limits, Node
 from rewriter.targets.dla_rules import RULES, judge
