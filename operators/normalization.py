@@ -46,6 +46,13 @@ def _rough_factor(b: Builder, size: Tensor, floor: float, aim: float) -> Tensor:
     return powers.hinges(b, size, FP16_MAX, knots, 0.8 * aim / (knots + floor))
 
 
+def _centred(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """x - mean(x), twice: all that the first leaves of a flat row is its rounding error, which would be scaled up."""
+    for _ in range(2):
+        x = x - b.mean(x, axes)
+    return x
+
+
 def _inverse_rms(
     b: Builder, x: Tensor, axes: Sequence[int], epsilon: float, guard: str | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -128,11 +135,10 @@ class LayerNormalization(Decomposition):
     def reconstruct(self, node: Node, b: Builder) -> list[Tensor]:
         x, epsilon = real(node.inputs[0]), node["epsilon"]
         axes = node.get("axes") or range(node.axis(), x.rank)
-        mean = b.mean(x, axes)
-        z, rough, fine = _inverse_rms(b, x - mean, axes, epsilon, node.get("guard"))
+        z, rough, fine = _inverse_rms(b, _centred(b, x, axes), axes, epsilon, node.get("guard"))
         results = [affine(scaled(z * fine, node.get("gain", 1)), node.optional(1), node.optional(2))]
         if len(node.writes) > 1:
-            results += [b.cast(statistic, node["stash_type"]) for statistic in (mean, rough * fine)]
+            results += [b.cast(statistic, node["stash_type"]) for statistic in (b.mean(x, axes), rough * fine)]
         return results
 
 
@@ -173,7 +179,7 @@ class GroupNormalization(Decomposition):
         groups = node.get("num_groups", channels)
         grouped = x if groups == channels else b.reshape(x, (batch, groups, channels // groups, *rest))
         axes = range(2, real(grouped).rank)
-        unit = b.reshape(unit_rms(b, grouped - b.mean(grouped, axes), axes, node["epsilon"]), x.dims)
+        unit = b.reshape(unit_rms(b, _centred(b, grouped, axes), axes, node["epsilon"]), x.dims)
         if scale.size != channels:  # opset 18 has one scale and bias for each group
             scale, bias = (b.take(p, np.arange(channels) // (channels // groups), 0) for p in (scale, bias))
         return affine(unit, _per_channel(b, scale, x.rank), _per_channel(b, bias, x.rank))
@@ -190,7 +196,7 @@ class MeanVarianceNormalization(Decomposition):
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, axes = real(node.inputs[0]), reduced_axes(node)
-        return unit_rms(b, x - b.mean(x, axes), axes, node.get("epsilon", 1e-9), guard="Add")
+        return unit_rms(b, _centred(b, x, axes), axes, node.get("epsilon", 1e-9), guard="Add")
 
 
 class LpNormalization(Decomposition):

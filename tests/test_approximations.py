@@ -176,6 +176,16 @@ def test_a_square_beyond_fp16_is_still_right_in_fp32(op, truth):
     assert next(errors(probe, "relative")) < 5e-5
 
 
+@pytest.mark.parametrize("length", [49, 1000])
+def test_a_norm_of_flat_rows_or_of_rows_far_from_zero_keeps_its_digits(length):
+    levels = np.array([0.37, 1.9, 3, 7.7, 100.3])[:, None]
+    x = np.concatenate([levels + np.zeros(length), levels + np.random.default_rng(0).standard_normal(length)])
+    ones = (("w", np.ones(length, np.float32)),)
+    single, half = errors(Probe("y = LayerNormalization(x, w)", x, lambda x: standardised(x, 1e-5), 17, ones), MIXED)
+    assert single < 3e-6
+    assert half < 1e-2
+
+
 @pytest.mark.parametrize("name", fit_smooth.PROBLEMS)
 def test_the_script_gives_the_committed_polynomials(name):
     coefficients, _ = fit_smooth.PROBLEMS[name].solve()
