@@ -18,6 +18,8 @@ CONSTANTS |= {"w": (6,), "bias": (6, 1), "last": np.int64([-1])}
 CENTRED = "m = ReduceMean<axes=[-1]>(x)  d = Sub(x, m)  s = Pow(d, two)"
 VARIANCE = f"{CENTRED}  v = ReduceMean<axes=[2]>(s)"
 ROOT = f"{VARIANCE}  e = Add(v, eps)  r = Sqrt(e)"
+MOMENTS = "m = ReduceMean<axes=[-1]>(x)  s = Mul(x, x)  q = ReduceMean<axes=[2]>(s)  n = Pow(m, two)  v = Sub(q, n)"
+ONE_PASS = f"{MOMENTS}  e = Add(v, eps)  r = Sqrt(e)"
 ERF = "a = Div(x, root2)  e = Erf(a)  s = Add(e, one)"
 
 FORMS = {
@@ -34,6 +36,17 @@ FORMS = {
     "sigmoid": ("Sigmoid", "n = Neg(x)  e = Exp(n)  d = Add(e, one)  y = Reciprocal(d)"),
     "softplus threshold": ("Identity", "s = Softplus(x)  g = Greater(x, twenty)  y = Where(g, x, s)"),
     "softmax": ("Softmax", "e = Exp(x)  s = ReduceSum(e, last)  y = Div(e, s)"),
+    "log softmax": ("LogSoftmax", "s = Softmax<axis=1>(x)  y = Log(s)"),
+    "one-pass variance": ("LayerNormalization", f"{ONE_PASS}  d = Sub(x, m)  y = Div(d, r)"),
+    "flax": (
+        "LayerNormalization",
+        f"""{MOMENTS}  c = Max(zero, v)  e = Add(c, eps)  r = Pow(e, minus_half)  g = Mul(r, w)  d = Sub(x, m)
+        y = Mul(d, g)""",
+    ),
+    "keras": (
+        "LayerNormalization",
+        f"{ONE_PASS}  g = Div(w, r)  p = Mul(x, g)  k = Neg(m)  t = Mul(k, g)  c = Add(t, bias)  y = Add(p, c)",
+    ),
     "layer norm": ("LayerNormalization", f"{ROOT}  y = Div(d, r)"),
     "layer norm, scaled first": ("LayerNormalization", f"{ROOT}  g = Mul(w, d)  y = Div(g, r)"),
     "layer norm by a power": (
@@ -64,6 +77,11 @@ NEAR_MISSES = {
     "another gate": f"{ERF}  t = Relu(x)  p = Mul(t, s)  y = Mul(p, half)",
     "an early threshold": "s = Softplus(x)  g = Greater(x, two)  y = Where(g, x, s)",
     "another numerator": f"{ROOT}  y = Div(x, r)",
+    "one pass, not centred": f"{ONE_PASS}  y = Div(x, r)",
+    "one pass, two axes": f"{ONE_PASS.replace('axes=[2]', 'axes=[1]')}  d = Sub(x, m)  y = Div(d, r)",
+    "one pass, floored": f"{MOMENTS}  c = Max(v, one)  e = Add(c, eps)  r = Sqrt(e)  d = Sub(x, m)  y = Div(d, r)",
+    "one pass, of magnitudes": f"""a = Abs(x)  {ONE_PASS.replace("(x, x)", "(a, a)").replace("(x)", "(a)")}
+        c = ReduceMean<axes=[2]>(x)  d = Sub(x, c)  y = Div(d, r)""",
     "a signed sum": "t = ReduceSum(x, last)  e = Add(t, half)  y = Div(x, e)",
     "a squared sum": "n = ReduceL1<axes=[2]>(x)  s = Mul(n, n)  e = Add(s, two)  r = Sqrt(e)  y = Div(x, r)",
     "no root": f"{VARIANCE}  e = Add(v, eps)  y = Div(d, e)",

@@ -8,7 +8,14 @@ from rewriter.driver.recognise.index import Index
 
 __all__ = ["recognise"]
 
-_FINDERS = (curves.find, curves.find_shortcut, softmax.find_masked, softmax.find_quotient, norms.find)
+_FINDERS = (
+    curves.find,
+    curves.find_shortcut,
+    softmax.find_masked,
+    softmax.find_quotient,
+    softmax.find_logarithm,
+    norms.find,
+)
 
 
 def recognise(graph: Graph, policy: Policy) -> Graph:

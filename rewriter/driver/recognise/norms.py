@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from operators.base import ABSENT, Node, Tensor, bounds, require
-from operators.terms import reduced_axes
+from operators.terms import is_filled_with, reduced_axes
 from rewriter.driver.recognise.index import Index, Product, scalar
 
 _MEANS = ("ReduceMean", "GlobalAveragePool")
@@ -22,6 +22,7 @@ class _Spread:
     factor: float
     epsilon: float = 0
     guard: str | None = None  # Add or Max after the root, or None for an Add under it
+    about_mean: bool = False  # x stands for x - mean(x), which the graph need not hold
 
 
 def find(end: Node, index: Index) -> Node | None:
@@ -32,13 +33,13 @@ def find(end: Node, index: Index) -> Node | None:
     for divisor, power in index.product(end.outputs[0]).powers.items():
         if spread := _spread(divisor, -power, index):
             product = index.product(end.outputs[0], whole=[spread.x, divisor])
-            if spread.x not in product.powers and (magnitude := index.maker(spread.x, "Abs")):
+            if not (spread.about_mean or spread.x in product.powers) and (magnitude := index.maker(spread.x, "Abs")):
                 spread.x = index.source(magnitude.inputs[0])
                 product = index.product(end.outputs[0], whole=[spread.x, divisor])
             require(product.powers.pop(divisor, 0) == power, "it does not divide by the spread")
-            centred = _centred(spread.x, spread.axes, index) if spread.p == 2 else None
+            centred = _centre_of(spread, index)
             for top in product.powers:
-                if top is spread.x or (centred and _centred(top, spread.axes, index) is centred):
+                if _centred(top, spread.axes, index) is centred if centred else top is spread.x:
                     require(product.powers.pop(top) == 1, "it is not linear in its input")
                     return _norm(end, index, spread, centred, product)
     return None
@@ -56,8 +57,7 @@ def _find_distributed(end: Node, index: Index) -> Node | None:
     if len(varying) != 2 or len(biases) > 1 or not all(index.maker(term, "Mul", "Div") for term, _ in varying):
         return None
     for divisor, power in index.product(varying[0][0]).powers.items():
-        if (spread := _spread(divisor, -power, index)) and (x := _centred(spread.x, spread.axes, index)):
-            require(spread.p == 2, "it is no variance")
+        if (spread := _spread(divisor, -power, index)) and (x := _centre_of(spread, index)):
             top, low = (index.product(term, whole=[x, divisor]) for term, _ in varying)
             top.gain, low.gain = top.gain * varying[0][1], low.gain * varying[1][1]
             top, low = (top, low) if x in top.powers else (low, top)
@@ -118,17 +118,45 @@ def _single_factor(tensor: Tensor, index: Index) -> tuple[float, Tensor, float]:
 def _mean_power(total: Tensor, power: float, index: Index) -> _Spread | None:
     """What `total ** power` is, if it is a multiple of a root mean square or of a mean magnitude."""
     if (node := index.maker(total, *_POWERS_SUMMED, "ReduceSum", *_MEANS)) is None:
-        return None
+        return _one_pass_variance(total, index) if power == 0.5 else None
     x, axes, p = index.source(node.inputs[0]), _axes(node), _POWERS_SUMMED.get(node.op)
-    if p is None and power == 0.5 and (square := index.maker(x, "Mul", "Pow")):
-        base, other = map(index.source, square.inputs)
-        if (base is other if square.op == "Mul" else scalar(other) == 2) and base.shape == x.shape:
-            x, p = base, 2
+    if p is None and power == 0.5 and (base := _squared(x, index)):
+        x, p = base, 2
     if p is None and bounds.proven(x)[0] >= 0:
         p = 1
     if p is None or power != (1 if node.op == "ReduceL2" else 1 / p):
         return None
     return _Spread(x, axes, p, 1 if node.op in _MEANS else math.prod(map(x.length, axes)) ** (1 / p))
+
+
+def _one_pass_variance(total: Tensor, index: Index) -> _Spread | None:
+    """mean(x * x) - mean(x) ** 2, as Keras and Flax write it, kept from going below 0 or not."""
+    if floor := index.maker(total, "Relu", "Max"):
+        kept = [operand for operand in floor.inputs if not is_filled_with(operand, 0)]
+        total = kept[0] if len(kept) == 1 and kept[0].shape == total.shape else total
+    if not (difference := index.maker(total, "Sub")) or not (mean := _squared(difference.inputs[1], index)):
+        return None
+    means = [index.maker(tensor, *_MEANS) for tensor in (difference.inputs[0], mean)]
+    if not (means[0] and means[1]) or _axes(means[0]) != _axes(means[1]) or difference.inputs[0].shape != mean.shape:
+        return None
+    x = index.source(means[1].inputs[0])
+    return _Spread(x, _axes(means[1]), 2, 1, about_mean=True) if _squared(means[0].inputs[0], index) is x else None
+
+
+def _squared(tensor: Tensor, index: Index) -> Tensor | None:
+    """The x of which this is x * x."""
+    if not (square := index.maker(tensor, "Mul", "Pow")):
+        return None
+    base, other = map(index.source, square.inputs)
+    is_square = base is other if square.op == "Mul" else scalar(other) == 2
+    return base if is_square and base.shape == tensor.shape else None
+
+
+def _centre_of(spread: _Spread, index: Index) -> Tensor | None:
+    """The tensor of which this spread is the standard deviation."""
+    if spread.about_mean:
+        return spread.x
+    return _centred(spread.x, spread.axes, index) if spread.p == 2 else None
 
 
 def _centred(tensor: Tensor, axes: list[int], index: Index) -> Tensor | None:

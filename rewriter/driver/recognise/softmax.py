@@ -1,4 +1,4 @@
-"""A Softmax behind attention masks, and one spelled out through Exp."""
+"""A Softmax behind attention masks, one spelled out through Exp, and one's logarithm."""
 
 from operators.attention import MASKED, Mask, fill_of
 from operators.base import Node, Tensor, bounds, require
@@ -34,6 +34,14 @@ def find_quotient(end: Node, index: Index) -> Node | None:
     axes = reduced_axes(total)
     require(len(axes) == 1 and total["keepdims"], "it does not sum along one axis")
     return index.form("Softmax", exp.inputs, end, spelled=False, axis=axes[0])
+
+
+def find_logarithm(end: Node, index: Index) -> Node | None:
+    """Log(Softmax(x)), whose small shares FP16 would round to 0."""
+    if not end.is_op("Log") or not (softmax := index.maker(end.inputs[0], "Softmax")):
+        return None
+    require(bounds.of(softmax.inputs[0]).finite, "its scores are masked")
+    return index.form("LogSoftmax", softmax.inputs, end, spelled=False, axis=softmax.axis())
 
 
 def _guarded_softmax(end: Node, index: Index) -> Node | None:
