@@ -54,7 +54,12 @@ def test_calibration_writes_a_scale_for_every_tensor(cli):
     assert scales.keys() == tensors(onnx.load("out.onnx"))
     assert scales["x"] == pytest.approx(max(np.abs(feed["x"]).max() for feed in FEEDS) / 127)
     assert scales["a"] == scales["b"] == scales["c"]
-    assert scales["d"] == scales["e"] == scales["f"] == scales["g"]
+    assert scales["d"] == scales["e"] == scales["f"] > scales["g"]  # a Conv takes the average
+
+
+def test_samples_that_give_no_scale_are_refused():
+    with pytest.raises(InputError, match="'x' is not finite"):
+        rewrite(RESIDUAL, int8=True, load_inputs=[{"x": np.full((1, 8, 6, 6), np.nan, np.float32)}])
 
 
 def test_emulation_shows_a_coarse_scale_and_its_layer(tmp_path):

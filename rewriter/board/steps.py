@@ -12,6 +12,7 @@ from operators.base import Graph, Tensor
 from rewriter.board.buffers import choose_buffers
 from rewriter.board.dla_io import Cut, cut_edges
 from rewriter.board.half import to_half
+from rewriter.board.int8.averages import averages_as_convs
 from rewriter.board.results import Calibration, Interface
 from rewriter.errors import InputError
 from rewriter.model.file import Model, ModelFile
@@ -79,7 +80,10 @@ class Board:
 
     def after_rewrite(self, model: Model) -> Model:
         """The model as it is written, with its names assigned."""
-        graph = self._in_half(model.graph) if self.fp16 else model.graph
+        graph = model.graph
+        if self.int8 and isinstance(self.target, DlaTarget):
+            graph = averages_as_convs(graph, self.target)
+        graph = self._in_half(graph) if self.fp16 else graph
         assign_names(graph)
         if self.dla_io and isinstance(self.target, DlaTarget):
             self._cut = cut_edges(graph, self.target)

@@ -8,7 +8,7 @@ import numpy as np
 from operators.base import Graph, Tensor
 from rewriter.board.dla_io import Cut
 from rewriter.board.int8 import STEPS, cache, emulate, qdq
-from rewriter.board.int8.calibrate import Scales, calibrate
+from rewriter.board.int8.calibrate import UNBOUNDED, Scales, calibrate
 from rewriter.board.int8.values import activations, find_again
 from rewriter.board.results import Calibration, Emulation
 from rewriter.errors import InputError
@@ -97,6 +97,10 @@ class Int8:
 
         moved = self._moved(graph, kept, samples[0], (result, cut.map_feed(samples[0])))
         scales = calibrate(graph, placement, kept, moved, measure if feeds else None)
+        if not scales.values and (kept_in_half := next((k for k in scales.fp16 if k.reason == UNBOUNDED), None)):
+            raise InputError(
+                f"--int8 found no scale: {kept_in_half.tensors[0]!r} is not finite in FP16. Check --load-inputs."
+            )
         return Calibration(
             cache=str(path) if path else None,
             text=cache.render(scales.values, version),
