@@ -88,7 +88,8 @@ def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
     outcome = run(prepared.graph, target, policy, target.opset_for(prepared.opset))
     model = board.after_rewrite(prepared.with_graph(outcome.graph))
     after = _survey(model.graph, target, pin=True)
-    rewrites = findings.rewrites(before, after)
+    forms = findings.rewritten_forms(prepared.graph, outcome.graph, policy) if is_dla else {}
+    rewrites = findings.rewrites(before, after, forms)
     report = Report(
         kind=kind,
         passed=True,

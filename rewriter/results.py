@@ -53,6 +53,7 @@ class Rewrite:
     op: str
     operators: tuple[str, ...]  # the one that rewrote it, then those that legalised the parts
     layers: int  # 0: it was merged into a neighbour, or needs no layer any more
+    form: str = ""  # the spelled-out operator that it was rewritten as a part of, such as LayerNormalization
 
 
 @dataclass(frozen=True, kw_only=True)

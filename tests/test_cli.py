@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -293,3 +294,11 @@ def test_a_layer_that_not_even_the_gpu_takes_is_called_out(cli):
     onnx.save(model(f"({IMAGE} x) => (float[N] y) {{ r = Relu(x)  [once] y = Unique(r) }}"), "unique.onnx")
     assert "not expected to parse once" in cli("unique.onnx", "out.onnx", "--no-verify").out
     assert "not expected to parse" not in cli("floor.onnx", "out.onnx", "--no-verify").out
+
+
+def test_a_spelled_out_operator_counts_once_under_its_own_name(cli):
+    text = """(float[1,8,4,4] x) => (float[1,8,4,4] y) {
+        a = Div(x, root)  e = Erf(a)  s = Add(e, one)  p = Mul(x, s)  g = Mul(p, half)  y = Neg(g) }"""
+    onnx.save(model(text, root=np.float32(2**0.5), one=np.float32(1), half=np.float32(0.5)), "in.onnx")
+    assert re.search(r"Rewritten +1 Gelu, 1 Neg\n", cli("in.onnx", "out.onnx").out)
+    assert "as part of Gelu" in cli("check", "in.onnx").out

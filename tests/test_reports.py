@@ -23,7 +23,7 @@ FIELDS = {
     "before": PREDICTION,
     "after": PREDICTION,
     "after.nodes": "name op device verdict reason remedy tier loadable macs origin",
-    "rewrites": "node op operators layers",
+    "rewrites": "node op operators layers form",
     "approximations": "operator range fp32_error fp16_error measure nodes",
     "left": "ops reason declined remedy nodes",
     "verification": "status summary outputs samples warnings divergence fp16",

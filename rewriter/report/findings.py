@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from operators.base import Graph, Node, Tensor
 from operators.registry import all_operators
+from rewriter.driver.policy import Policy
+from rewriter.driver.recognise import recognise
 from rewriter.results import Approximation, Device, Layer, Leftover, Prediction, Rewrite
 from rewriter.targets.placement import Placement, layer_name
 from rewriter.targets.verdict import Verdict
@@ -73,17 +75,29 @@ def _layer(node: Node, verdict: Verdict, device: Device, loadable: int | None) -
     )
 
 
-def rewrites(before: Survey, after: Survey) -> tuple[Rewrite, ...]:
+def rewritten_forms(original: Graph, result: Graph, policy: Policy) -> dict[str, str]:
+    """The nodes that went as part of a spelled-out operator, each with that operator's type."""
+    origins = {(node.origin.node, node.origin.op) for node in result.nodes if node.origin}
+    types = {node.label: node.op for node in original.nodes}
+    if all(types.get(label, op) == op for label, op in origins):
+        return {}
+    forms = (node for node in recognise(original, policy).nodes if (node.label, node.op) in origins)
+    return {member.label: form.op for form in forms for member in form.members}
+
+
+def rewrites(before: Survey, after: Survey, forms: Mapping[str, str]) -> tuple[Rewrite, ...]:
     """The nodes of the original that had to change. One that was fine does not count for taking in a neighbour."""
     heirs: dict[str, list[Node]] = {}
     for node, layer in after.layers.items():
         heirs.setdefault(layer.origin or layer.name, []).append(node)
     found = []
     for layer in before.layers.values():
-        nodes = heirs.get(layer.name, [])
-        if not _is_unchanged(layer, [after.layers[node] for node in nodes]):
+        nodes, form = heirs.get(layer.name, []), forms.get(layer.name, "")
+        if form or not _is_unchanged(layer, [after.layers[node] for node in nodes]):
             operators = dict.fromkeys(name for node in nodes if node.origin for name in node.origin.operators)
-            found.append(Rewrite(node=layer.name, op=layer.op, operators=tuple(operators), layers=len(nodes)))
+            found.append(
+                Rewrite(node=layer.name, op=layer.op, operators=tuple(operators), layers=len(nodes), form=form)
+            )
     return tuple(found)
 
 

@@ -65,7 +65,7 @@ def _show_command(out: Console, lead: str, command: str | None) -> None:
 
 
 def _changes(report: Report) -> Iterator[Row]:
-    yield "Rewritten", "", wording.tally((item.op for item in report.rewrites), _MOST_KINDS) or "nothing"
+    yield "Rewritten", "", wording.kinds(report.rewrites, _MOST_KINDS)
     yield from _approximations(report)
     yield from ((heading, "", line) for heading, line in summary.rows(report.dla_io, report.int8))
 

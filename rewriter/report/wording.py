@@ -64,8 +64,15 @@ def sample(names: Sequence[str]) -> str:
     return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
 
 
+def kinds(rewrites: Iterable[Rewrite], most: int | None = None) -> str:
+    """What was rewritten. A spelled-out operator counts once, by the node that its layers are named after."""
+    return tally((item.form or item.op for item in rewrites if item.layers or not item.form), most) or "nothing"
+
+
 def means(rewrite: Rewrite) -> str:
     """How a node was rewritten."""
+    if rewrite.form:
+        return f"as part of {rewrite.form}"
     if rewrite.operators:
         return f"by {rewrite.operators[0]}"
     return "in another form" if rewrite.layers else "merged away"
