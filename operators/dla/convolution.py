@@ -16,7 +16,7 @@ from operators.views.layout import C, H, W
 from operators.views.linear import linear
 from operators.views.realise import realise
 from operators.views.sliding import Windows, on_rows_and_columns, spatial_homes, tiled
-from operators.views.value import Value, View, spans
+from operators.views.value import Value, View, pieces, spans
 from operators.views.window import Window, windows_of
 
 _MOST_COPIED_WEIGHTS = 1 << 22  # a batch that lies on C needs a copy of the weights for each of its items
@@ -84,13 +84,14 @@ class ConvTranspose(Lowering):
         yield Case([(2, 4, 5, 6), weights(4, 3, 3, 3), weights(6)], group=2, dilations=[2, 3], strides=[2, 1])
         yield Case([(1, 80, 3, 3), weights(80, 1, 4, 4)], group=80, strides=[2, 2], pads=[1] * 4)
         yield Case([(1, 4, 7), weights(4, 2, 40), weights(2)], strides=[8], pads=[4, 4])
+        yield Case([(1, 2, 5000), weights(2, 2, 10), weights(2)], strides=[4], pads=[3, 3])
         yield Case([(1, 2, 3, 4), weights(2, 2, 3, 3)], strides=[2, 2], auto_pad="SAME_UPPER")
         yield Case([(1, 2, 3, 3), weights(2, 2, 3, 3)], strides=[3, 2], output_shape=[10, 8])
         yield Case([(1, 1, 2, 2), weights(1, 1, 24, 24)], strides=[24, 24])
         yield Case([(1, 1, 2, 2), weights(1, 1, 40, 2)], strides=[40, 2]).declined("40")
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:
-        x, (taps, bias), groups = moves.whole(layers, layers.value(node.inputs[0])), _parameters(node), node["group"]
+        x, (taps, bias), groups = layers.value(node.inputs[0]), _parameters(node), node["group"]
         require(taps.ndim <= 4, f"it slides along {taps.ndim - 2} axes, and DLA along 2")
         windows, kept = {}, {}
         for axis in range(2, taps.ndim):
@@ -100,14 +101,37 @@ class ConvTranspose(Lowering):
             start = _cropped_at_start(node, axis - 2, reach + extent, wanted)
             taps = _stuffed(layers, taps, axis, dilation, max(extent, start + wanted - reach))
             windows[axis], kept[axis] = Window(stride=stride), np.arange(start, start + wanted)
-        frame, homes = _frame(layers, x, taps.shape[1] * groups)
-        copies = frame.stored[C] // x.shape[1]
-        require(copies == 1 or taps.size * copies <= _MOST_COPIED_WEIGHTS, BATCH_IS_FIXED)
-        taps = np.tile(_on_rows_and_columns(taps, homes), (copies, 1, 1, 1))
-        rows, columns = on_rows_and_columns(homes, windows)
-        tensor, bias = realise(layers, moves.enter(layers, x, frame)), bias if bias is None else np.tile(bias, copies)
-        y = _deconvolve_groups(layers, tensor, taps, bias, groups * copies, (rows.stride, columns.stride))
-        return moves.pick(layers, _result(frame, homes, y, copies).view(y), kept)
+        return _deconvolved(layers, x, taps, bias, groups, windows, kept)
+
+
+def _deconvolved(
+    layers: Layers, x: Value, taps: Array, bias: Array | None, groups: int, windows: Windows, kept: dict[int, Array]
+) -> Value:
+    """The `kept` outputs. An axis that is too long for DLA is done in tiles, each from the inputs that reach it."""
+    limit = layers.limits.axis
+    for axis, window in windows.items():
+        length, stride, extent = x.shape[axis], window.stride, taps.shape[axis]
+        if (length - 1) * stride + extent <= limit or 4 * max(extent, stride) > limit:
+            continue
+        parts = []
+        for span in spans(len(kept[axis]), limit - 2 * max(extent, stride)):
+            outputs = kept[axis][span]
+            first = max(min(outputs[0] - extent + stride, outputs[0]) // stride, 0)
+            last = min(max(outputs[-1], outputs[-1] - extent + stride) // stride, length - 1)
+            tile = moves.take(layers, x, axis, range(first, last + 1))
+            parts.append(
+                _deconvolved(layers, tile, taps, bias, groups, windows, kept | {axis: outputs - first * stride})
+            )
+        return pieces(axis, parts)
+    x = moves.whole(layers, x)
+    frame, homes = _frame(layers, x, taps.shape[1] * groups)
+    copies = frame.stored[C] // x.shape[1]
+    require(copies == 1 or taps.size * copies <= _MOST_COPIED_WEIGHTS, BATCH_IS_FIXED)
+    taps = np.tile(_on_rows_and_columns(taps, homes), (copies, 1, 1, 1))
+    rows, columns = on_rows_and_columns(homes, windows)
+    tensor, bias = realise(layers, moves.enter(layers, x, frame)), bias if bias is None else np.tile(bias, copies)
+    y = _deconvolve_groups(layers, tensor, taps, bias, groups * copies, (rows.stride, columns.stride))
+    return moves.pick(layers, _result(frame, homes, y, copies).view(y), kept)
 
 
 def _cropped_at_start(node: Node, index: int, full: int, wanted: int) -> int:

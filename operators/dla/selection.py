@@ -100,6 +100,7 @@ class Pad(Lowering):
         yield Case([(1, 3, 4, 5), ints(0, 0, 1, 1, 0, 0, 1, 1), np.float32(-np.inf)]).declined("infinite")
         for mode in ("reflect", "edge"):
             yield Case([(1, 3, 40, 6), ints(0, 0, 2, 3, 0, 0, 1, 2)], mode=mode)
+        yield Case([(1, 2, 16000), ints(0, 0, 200, 0, 0, 200)], mode="reflect")
         yield Case([(1, 3, 6), ints(2, 1), None, ints(-1)], mode="wrap").at_opset(19)
         yield Case([(1, 3, 4, 5), ints(0, 0, 1, 1, 0, 0, 1, 1)], mode="reflect").using(target="dla-xavier")
 

@@ -125,6 +125,8 @@ def take(layers: Layers, x: Value, axis: int, picks: Array | range) -> Value:
         x = settle(layers, x, frame_for(layers, x, {axis: C}, [C]) if scattered else None)
     if (layout := x.layout.take(axis, indices)) is not None:
         require(is_identity(layout.tables[N], layout.stored[N]), BATCH_IS_FIXED)
+        if len(indices) > limit and max(map(len, layout.tables)) > limit:  # repeats outgrow the stored axis
+            return pieces(axis, [take(layers, x, axis, indices[span]) for span in spans(len(indices), limit)])
         return x.through(layout)
     if length <= limit:
         home = C if C in x.layout.homes(axis) or len(runs(indices)) > 1 else H
