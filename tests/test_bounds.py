@@ -35,6 +35,10 @@ def graph_of(body):
         ("r = Relu(x)  y = Mul(r, zero)", 0, 0),
         ("f = Cast<to=1>(m)  y = Where(m, f, two)", 0, 2),
         ("y = Clip(x, two, one)", 1, 1),
+        ("e = Elu(x)  y = Add(e, two)", 1, INF),
+        ("s = Sigmoid(x)  p = Constant<value_ints=[0,1,0,1]>()  y = Pad(s, p, two)", 0, 2),
+        ("s = Sigmoid(x)  k = Constant<value_floats=[1.0,2.0]>()  y = Resize(s, , k)", 0, 1),
+        ('s = Sigmoid(x)  k = Constant<value_floats=[1.0,2.0]>()  y = Resize<mode="cubic">(s, , k)', -INF, INF),
         ("s = Sigmoid(x)  i = Cast<to=7>(s)  y = Cast<to=1>(i)", -INF, INF),
     ],
 )

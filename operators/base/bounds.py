@@ -216,6 +216,12 @@ def _arithmetic_range(node: Node) -> Interval:
             return _union(*operands[1:])
         case "AveragePool":
             return _union(x, (0, 0)) if node.get("count_include_pad") else x
+        case "Pad":
+            return _union(x, _interval(filler) if (filler := node.optional(2)) else (node.attrs.get("value", 0),) * 2)
+        case "Resize" if node["mode"] != "cubic" and node.get("coordinate_transformation_mode") != "tf_crop_and_resize":
+            return x
+        case "Elu" if node["alpha"] >= 0:
+            return max(min(low, 0) * node["alpha"], -node["alpha"]), max(high, 0)
         case "ReduceSum":
             count = node.inputs[0].size / max(node.outputs[0].size, 1)
             return _product(x, (count, count))
