@@ -302,3 +302,13 @@ def test_a_spelled_out_operator_counts_once_under_its_own_name(cli):
     onnx.save(model(text, root=np.float32(2**0.5), one=np.float32(1), half=np.float32(0.5)), "in.onnx")
     assert re.search(r"Rewritten +1 Gelu, 1 Neg\n", cli("in.onnx", "out.onnx").out)
     assert "as part of Gelu" in cli("check", "in.onnx").out
+
+
+def test_the_reasons_give_way_until_the_summary_fits_a_screen(cli, monkeypatch):
+    text = """(float[1,8,4,4] x, int64[4] i) => (float[1,8,4,4] y) {
+        a = Sin(x)  b = Gather<axis=2>(a, i)  c = MatMul(b, a)  d = Div(c, b)  e = Log(d)  f = Neg(e)  y = Sin(f) }"""
+    onnx.save(model(text), "in.onnx")
+    monkeypatch.setenv("COLUMNS", "72")
+    out = cli("in.onnx", "out.onnx", "--dla-io", "--no-verify").out
+    assert len(out.splitlines()) <= 24
+    assert "says why" in out

@@ -7,10 +7,7 @@ from rewriter.report.console import counted
 
 _MOST_LINES, _MOST_LAYERS, _WIDEST_LINE = 4, 3, 240
 _LARGE_ERROR = 0.1
-_ON_LARGE_ERROR = (
-    "That is large, so measure the task's accuracy. If it suffers, delete those layers' tensors from the cache, which "
-    "keeps them in FP16, or bring scales from quantisation-aware training or another calibrator (--calib)."
-)
+_ON_LARGE_ERROR = "That is large: measure the task's accuracy. A tensor that you delete from the cache stays in FP16."
 
 
 def rows(interface: Interface | None, calibration: Calibration | None) -> list[tuple[str, str]]:
@@ -34,9 +31,13 @@ def _first(lines: Sequence[str]) -> Iterator[str]:
 
 
 def _buffer(buffer: Buffer) -> str:
-    memory = f", in memory {list(buffer.memory_shape)}, {buffer.bytes:,} bytes" if buffer.memory_shape else ""
+    memory = f", stored {_spelled(buffer.memory_shape)}" if buffer.memory_shape else ""
     scale = f", scale {buffer.scale:.6g}" if buffer.scale else ""
-    return f"{buffer.name} {list(buffer.shape)}: {buffer.dtype} {buffer.format}{memory}{scale}"
+    return f"{buffer.name} {_spelled(buffer.shape)}: {buffer.dtype} {buffer.format}{memory}{scale}"
+
+
+def _spelled(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
 
 
 def _calibration(calibration: Calibration) -> Iterator[tuple[str, str]]:

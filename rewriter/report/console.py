@@ -29,6 +29,10 @@ def show_table(out: Console, table: Table) -> None:
 
 
 def show_rows(out: Console, rows: Iterable[Row]) -> None:
+    show_table(out, grid(rows))
+
+
+def grid(rows: Iterable[Row]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
@@ -36,7 +40,7 @@ def show_rows(out: Console, rows: Iterable[Row]) -> None:
     for heading, style, line in rows:
         table.add_row(Text("" if heading == previous else heading, f"bold {style}"), text(line))
         previous = heading
-    show_table(out, table)
+    return table
 
 
 def show_line(out: Console, line: str, style: str = "") -> None:

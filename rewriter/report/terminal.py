@@ -9,19 +9,25 @@ from rich.text import Text
 
 from rewriter.board import summary
 from rewriter.report import wording
-from rewriter.report.console import Row, console, ruled_table, show_line, show_rows, show_table, text
+from rewriter.report.console import Row, console, grid, ruled_table, show_line, show_rows, show_table, text
 from rewriter.results import Layer, Report
 
-_MOST_KINDS, _MOST_GROUPS, _MOST_NOTICES = 6, 4, 6
+_MOST_KINDS, _MOST_GROUPS, _MOST_NOTICES = 6, 5, 6
+_MOST_LINES = 14  # of a screen's 24, the figures and the command take 10
 
 
 def show_rewrite(report: Report, retry: str | None = None) -> None:
     """`retry` is a command that may get past a failed check."""
     out = console()
     _show_head(out, report)
-    rows = [*_changes(report), *_left_in_brief(report), *_notices(report), *_numbers(report), *_build(report)]
-    said = {line for _, _, line in rows}
-    show_rows(out, [*rows, *(("Failed", "red", line) for line in report.failures.values() if line not in said)])
+    for groups in range(_MOST_GROUPS, 0, -1):  # only the reasons give way, since `check` has them all
+        rows = [*_changes(report), *_left_in_brief(report, groups), *_notices(report), *_numbers(report)]
+        rows += _build(report)
+        said = {line for _, _, line in rows}
+        rows += [("Failed", "red", line) for line in report.failures.values() if line not in said]
+        if len(out.render_lines(grid(rows))) <= _MOST_LINES:
+            break
+    show_rows(out, rows)
     out.print()
     if report.passed:
         show_line(out, f"Wrote {report.output}, which {wording.outlook(report, report.after)}.", "bold green")
@@ -75,12 +81,12 @@ def _approximations(report: Report) -> Iterator[Row]:
         yield "Approximate", "", f"{used.operator}: {wording.accuracy(used)}"
 
 
-def _left_in_brief(report: Report) -> Iterator[Row]:
+def _left_in_brief(report: Report, most: int) -> Iterator[Row]:
     groups = wording.by_cause(report.left)
-    for left in groups[:_MOST_GROUPS]:
+    for left in groups[:most]:
         name = f" ({left.nodes[0]})" if len(left.nodes) == 1 else ""
         yield "Left", "yellow", f"{wording.tally(left.ops, _MOST_KINDS)}{name}: {wording.why_left(left)}"
-    if rest := sum((Counter(left.ops) for left in groups[_MOST_GROUPS:]), Counter[str]()):
+    if rest := sum((Counter(left.ops) for left in groups[most:]), Counter[str]()):
         yield "Left", "yellow", f"{wording.tally(rest, _MOST_KINDS)}: `onnx-rewrite check` says why."
 
 
