@@ -6,7 +6,7 @@ RTX_REFUSES = (
     ("NonZero RoiAlign", "plugin registry"),
     ("ScatterElements", "Unsupported reduction type"),
     ("Resize", "must have type Int32 or Int64"),  # scales that are an input of the model
-    ("Range Upsample", "isInFlight"),  # the same: a shape that depends on a float input
+    ("Range Resize Upsample", "isInFlight"),  # the same: a shape that depends on a float input
     ("Celu", "The rank of operands"),  # in 16 bits
     ("Range", "only supports int32, int64, and float"),
     ("DequantizeLinear", "even number of elements"),

@@ -50,6 +50,42 @@ class KnownBranch(ForParser):
         return replay(node["then_branch" if node.inputs[0].array.item() else "else_branch"], [], b)
 
 
+class StatedCondition(ForParser):
+    """The same Loop with a condition of true, since the parser gives the body none otherwise"""
+
+    ops = ("Loop",)
+
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and reads_missing_condition(node)
+
+    def generate(self) -> Iterator[Case]:
+        text = """(float[N,3] x, int64 count) => (float[N,3] y) {
+            y = Loop(count, , x) <body = step (int64 i, bool go, float[N,3] a) => (bool on, float[N,3] c) {
+                on = Identity(go)
+                c = Tanh(a)
+            }>
+        }"""
+        count = Input((), np.int64, (2, 3))
+        yield Case.graph(text.replace("Identity", "Not"), (2, 3), count).declined("may stop")
+        yield Case.graph(text, (2, 3), count)
+
+    def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor]:
+        body = node["body"]
+        going, producers = body.outputs[0], body.producers()
+        while going in producers and producers[going].is_op("Identity"):
+            going = producers[going].inputs[0]
+        goes_on = going is body.inputs[1] or (going.is_constant and going.array.all())
+        require(goes_on, "its body may stop a loop that has no condition")
+        true = np.full([1] * len(body.inputs[1].shape or ()), True)
+        operands = (node.optional(0), true, *node.inputs[2:])
+        return b.ops("Loop", *operands, outputs=len(node.outputs), opset=node.opset, body=body)
+
+
+def reads_missing_condition(loop: Node) -> bool:
+    body = loop["body"]
+    return not loop.optional(1) and any(body.inputs[1] in node.reads for node in body.nodes)
+
+
 class UnrolledLoop(ForParser):
     """The body once for each step, where the steps can be counted"""
 

@@ -93,18 +93,21 @@ class PowerOfOneType(ForParser):
 
 
 class IntegerSigns(ForParser):
-    """Sign and PRelu of integers, by comparing with 0"""
+    """Sign, Relu and PRelu of integers, by comparing with 0"""
 
-    ops = ("Sign", "PRelu")
+    ops = ("Sign", "PRelu", "Relu")
 
     def matches(self, node: Node) -> bool:
         return super().matches(node) and node.inputs[0].dtype in _INTEGERS
 
     def generate(self) -> Iterator[Case]:
         yield from on("8.5", Case([_WHOLE]), Case([_WHOLE, np.array([2], np.int32)]).of("PRelu"))
+        yield Case([_WHOLE]).of("Relu")
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x = node.inputs[0]
+        if node.op == "Relu":
+            return b.op("Max", x, 0)
         is_negative = b.op("Less", x, 0)
         if node.op == "PRelu":
             return b.op("Where", is_negative, x * node.inputs[1], x)

@@ -15,6 +15,34 @@ from operators.resampling import cropping_matrices
 from operators.terms import along
 
 
+class ResizeOfEveryAxis(ForParser):
+    """The same Resize without `axes`, with a size or a scale for every axis"""
+
+    ops = ("Resize",)
+
+    def matches(self, node: Node) -> bool:
+        return (
+            super().matches(node)
+            and "axes" in node.attrs
+            and node["keep_aspect_ratio_policy"] == "stretch"
+            and node["coordinate_transformation_mode"] not in ("tf_crop_and_resize", "half_pixel_symmetric")
+            and not node["antialias"]
+        )
+
+    def generate(self) -> Iterator[Case]:
+        text = '(float[N,2,H,6] x, {}[2] s) => (float[N,2,A,B] y) {{ y = Resize<mode="linear", axes=[-1,2]>(x, {}) }}'
+        yield Case.graph(text.format("float", ", s"), (2, 2, 4, 6), Input((2,), values=floats(0.5, 2))).at_opset(18)
+        yield Case.graph(text.format("int64", ", , s"), (2, 2, 4, 6), ints(9, 3)).at_opset(18)
+
+    def reconstruct(self, node: Node, b: Builder) -> Tensor:
+        x, sizes = node.inputs[0], node.optional(3)
+        parts = extents(b, x) if sizes else [b.constant([1.0])] * x.rank
+        for index, axis in enumerate(node["axes"]):
+            parts[axis] = b.take(sizes or node.inputs[2], [index], 0)
+        operands = (None, vector(b, parts)) if sizes else (vector(b, parts),)
+        return b.op("Resize", x, None, *operands, opset=node.opset, **(node.attrs | {"axes": None}))
+
+
 class ResizeByMatrices(ForParser):
     """One constant matrix for each axis, or a Gather where each row picks one element"""
 

@@ -156,6 +156,7 @@ class SlicedLpPool(ForParser):
             "10.3",
             Case([(2, 3, 7, 8)], kernel_shape=[3, 2], strides=[2, 1], auto_pad="SAME_UPPER", p=3),
             Case([(2, 3, 9)], kernel_shape=[3], dilations=[2], pads=[1, 1]).at_opset(18),
+            Case([(2, 3, 9)], kernel_shape=[3]),
         )
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from onnx import TensorProto
 
 from operators.base import ABSENT, Node, Tensor
+from operators.parser.control import reads_missing_condition
 from operators.parser.selection import LARGEST_K
 from operators.parser.spelling import MISREAD_DEFAULTS, is_idle_sum
 from rewriter.targets.tensorrt_table import NEVER, REDUCTIONS
@@ -121,6 +122,11 @@ def _norm_order(node: Node) -> object:
     return node["p"] not in (1, 2) and f"p is {node['p']}, not 1 or 2"
 
 
+@rule("LpPool")
+def _single_axis(node: Node) -> object:
+    return len(node["kernel_shape"]) == 1 and "a single spatial axis is not supported"
+
+
 @rule(*_POOLS)
 def _pool_rank(node: Node) -> object:
     return len(node["kernel_shape"]) > 3 and f"{len(node['kernel_shape'])} spatial axes are more than 3"
@@ -134,6 +140,8 @@ def _resize_attributes(node: Node) -> object:
         return f"the aspect policy {policy} is not supported"
     if node.get("antialias"):
         return "antialias is not supported"
+    if "axes" in node.attrs and node.optional(3) and not node.inputs[0].is_static:
+        return "`axes` with `sizes` needs a static shape"
     scales = node.optional(2)
     return "axes" in node.attrs and scales and not scales.is_constant and "`axes` needs constant scales"
 
@@ -336,6 +344,11 @@ def _open_ended(node: Node) -> object:
     return len(node.outputs) > len(node.inputs[2:]) and not node.optional(0) and "its scan outputs have no fixed length"
 
 
+@rule("Loop", remedy="give the loop a condition")
+def _missing_condition(node: Node) -> object:
+    return reads_missing_condition(node) and "its body reads a condition that the loop is not given"
+
+
 @rule("Scan")
 def _sequence_lengths(node: Node) -> object:
     return node.opset < 9 and node.optional(0) and "`sequence_lens` is not supported"
@@ -358,7 +371,7 @@ def _booleans(node: Node) -> object:
     return node.inputs[0].dtype == TensorProto.BOOL and "BOOL is not supported"
 
 
-@rule("MatMul", "Gemm", "PRelu")
+@rule("MatMul", "Gemm", "PRelu", "Relu", "ReduceL2")
 @rule("Sign", "Erf", "ArgMax", "ArgMin", "TopK", until=Version(8, 6))
 @rule("Pow", until=Version(10, 12))
 def _integers(node: Node) -> object:
