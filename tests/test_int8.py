@@ -198,3 +198,10 @@ def test_a_residual_branch_does_not_widen_the_skip_by_values_that_the_relu_drops
     calibration = rewrite(proto, int8=True, load_inputs=FEEDS).int8
     assert calibration.scales["a"] == pytest.approx(max(np.abs(feed["x"]).max() for feed in FEEDS) / 127)
     assert calibration.emulation.outputs[0].error < 0.03
+
+
+def test_calibration_stops_at_a_plugin():
+    text = f"({X}) => (float[1,4] y) {{ a = Conv(x, w)  b = Relu(a)  y = EfficientNMS_TRT(b) }}"
+    report = rewrite(model(text, w=(8, 8, 1, 1)), int8=True, load_inputs=FEEDS)
+    assert report.int8.scales.keys() == {"x", "a", "b"}
+    assert "plugin" in in_half(report)["y"]

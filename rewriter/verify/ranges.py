@@ -9,6 +9,7 @@ from rewriter.errors import InputError
 from rewriter.model.load import ModelFile
 from rewriter.verify import probe
 from rewriter.verify.inputs import Feed
+from rewriter.verify.reach import behind_plugins
 from rewriter.verify.runners import Outputs, RunError, open_runner
 
 REDUCTIONS = ("ReduceMin", "ReduceMax", "ReduceL1")  # only the sum is sure to show a NaN
@@ -17,12 +18,15 @@ REDUCTIONS = ("ReduceMin", "ReduceMax", "ReduceL1")  # only the sum is sure to s
 def observe(file: ModelFile, feeds: Iterable[Feed], names: Iterable[str]) -> dict[str, tuple[float, float]]:
     """The lowest and highest value of each tensor over all samples; unbounded if it held a NaN.
 
-    Names that are not in the main graph, and tensors that were always empty, are left out.
+    Names that are not in the main graph or lie behind a plugin, and tensors that were always empty, are left out.
     """
     graph = file.proto.graph
     present = {value.name for value in graph.input} | {name for node in graph.node for name in node.output}
     wanted = [name for name in dict.fromkeys(names) if name in present]
     if not wanted:
+        return {}
+    beyond = behind_plugins(probe.inlined(file).proto)
+    if not (wanted := [name for name in wanted if name not in beyond]):
         return {}
     variant = probe.cut(file, wanted)
     del variant.proto.graph.output[:]

@@ -6,6 +6,7 @@ from functools import cache
 
 from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper, numpy_helper
 
+from operators.base.reader import standard_domain
 from rewriter.model.load import ModelFile
 from rewriter.model.protos import all_nodes
 from rewriter.verify import probe
@@ -41,8 +42,18 @@ def reach(model: ModelProto) -> Reach | None:
     return Reach(obstacle, outputs, [name for name in dict.fromkeys(frontier) if name not in outputs])
 
 
+def behind_plugins(model: ModelProto) -> set[str]:
+    """The tensors that the CPU cannot compute. Local functions must have been inlined."""
+    found: set[str] = set()
+    for node in model.graph.node:
+        is_known = all(_is_known(part.op_type, standard_domain(part.domain)) for part in all_nodes([node]))
+        if not (is_known and found.isdisjoint(probe.reads(node))):
+            found.update(filter(None, node.output))
+    return found
+
+
 def _obstacle(node: NodeProto, model: ModelProto) -> str | None:
-    domain = "" if node.domain == "ai.onnx" else node.domain
+    domain = standard_domain(node.domain)
     if not domain and (node.op_type in RANDOM or (node.op_type == "Dropout" and _drops(node, model))):
         return f"node {probe.label(node)!r} ({node.op_type}) is random"
     if not _is_known(node.op_type, domain):

@@ -15,6 +15,7 @@ from rewriter.targets.placement import Placement
 
 _FUSE = 1.0  # between a Conv and an Add, this scale tells DLA to fuse the two and store nothing
 _UNKNOWN = "no scale follows from the given ones: --load-inputs measures it"
+_UNMEASURED = "it is empty, or behind a plugin that the CPU cannot run"
 UNBOUNDED = "it holds values that are not finite in FP16"
 _UNNAMEABLE = "a cache cannot hold its name"
 
@@ -57,7 +58,7 @@ def calibrate(
         if not tensor.name.isprintable():
             reasons[tensor] = _UNNAMEABLE
         elif tensor not in fused and not reaches.get(tensor, np.inf) <= FP16_MAX:
-            reasons.setdefault(tensor, UNBOUNDED if tensor in reaches else _UNKNOWN)
+            reasons.setdefault(tensor, UNBOUNDED if tensor in reaches else _UNMEASURED if measure else _UNKNOWN)
     usable = {tensor: reaches[tensor] for tensor in tensors if tensor not in reasons and tensor not in fused}
     shared = precision.share_scales(graph, placement, usable, followers)
     reasons |= {tensor: precision.TOO_NARROW for tensor in usable if tensor not in shared}
