@@ -142,6 +142,14 @@ def test_a_plugin_passes_through_byte_for_byte():
     assert [left.reason for left in report.left] == ["it needs a TensorRT plugin"]
 
 
+def test_what_lies_behind_a_plugin_takes_its_type_from_its_neighbours():
+    text = """(float[1,8,4] x) => (int64[1,1,4] y) {
+        p = Sampler_TRT(x)  g = Gelu(p)  n = LayerNormalization(g, w)  m = Mish(n)  y = ArgMax<axis=1>(m) }"""
+    report = rewritten(model(text, 20, w=(4,)), "8.5", verify=False)
+    assert [left.ops for left in report.left] == [{"Sampler_TRT": 1}]
+    assert opset(report.model) == 17
+
+
 def test_a_sequence_that_leaves_the_model_is_left_as_it_was():
     source = model("(float[4,2] x) => (seq(float[1,2]) y) { s = SplitToSequence(x) y = SequenceErase(s) }")
     report = rewritten(source, "10.3", verify=False)

@@ -58,6 +58,7 @@ class _Legaliser:
     better_known: set[Tensor] = field(default_factory=set)
 
     def graph(self, graph: Graph) -> Graph:
+        _fill_in_types(graph)
         self.fixed_types |= _must_stay_narrow(graph)
         nodes = self.nodes(graph.nodes, _Uses.of(graph.nodes, graph.outputs))
         return graph if nodes == graph.nodes else graph.with_nodes(nodes).pruned()
@@ -181,6 +182,28 @@ class _Legaliser:
             infer(probe)
         for tensor, found in zip(node.outputs, probe.outputs, strict=True):
             self.learn(tensor, found)
+
+
+def _fill_in_types(graph: Graph) -> None:
+    """ONNX infers nothing past a plugin, but a tensor has the type of any other that shares its type variable."""
+    untyped = [node for node in graph.nodes if not all(x.dtype for x in (*node.reads, *node.writes))]
+    for node in (*untyped, *reversed(untyped), *untyped):
+        if not (schema := node.schema) or node.subgraphs:
+            continue
+        plain = {each.type_param_str for each in schema.type_constraints if _are_tensors(each.allowed_type_strs)}
+        typed = [
+            (formals[min(index, len(formals) - 1)].type_str, tensor)
+            for tensors, formals in ((node.inputs, schema.inputs), (node.outputs, schema.outputs))
+            for index, tensor in enumerate(tensors)
+            if formals and tensor is not ABSENT
+        ]
+        known = {kind: tensor.dtype for kind, tensor in typed if tensor.dtype and kind in plain}
+        for kind, tensor in typed:
+            tensor.dtype = tensor.dtype or known.get(kind, tensor.dtype)
+
+
+def _are_tensors(types: Sequence[str]) -> bool:
+    return all(name.startswith("tensor") for name in types)
 
 
 def _must_stay_narrow(graph: Graph) -> set[Tensor]:
