@@ -29,7 +29,7 @@ _OPEN_DIMS = frozenset((str, type(None)))
 active_builder: ContextVar[Builder] = ContextVar("active_builder")
 
 
-class Decline(Exception):  # noqa: N818
+class Decline(Exception):
     """A precondition of a rewrite does not hold. The message is the reason that the user sees."""
 
 

@@ -36,7 +36,7 @@ def _buffer(buffer: Buffer) -> str:
     return f"{buffer.name} {_spelled(buffer.shape)}: {buffer.dtype} {buffer.format}{memory}{scale}"
 
 
-def _spelled(shape: Sequence[int]) -> str:
+def _spelled(shape: Sequence[object]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 

@@ -14,7 +14,7 @@ class Expansion:
 
 
 def origin_of(node: Node, operator: Operator) -> Origin:
-    """The origin of the nodes that `operator` makes of `node`. Declines where operators would hand it round for ever."""
+    """The origin of the nodes that `operator` makes of `node`. Declines where it would be handed round for ever."""
     before = node.origin or Origin(node.label, node.op)
     require(len(before.operators) < _DEEPEST, f"{operator.name} leads back to itself")
     return Origin(before.node, before.op, (*before.operators, operator.name))
