@@ -31,7 +31,7 @@ def verification(plan: Plan, result: ModelFile, backends: Sequence[str]) -> Comp
         feeds=plan.feeds,
         input_shapes=plan.input_shapes,
         backends=backends,
-        fp16=wording.is_dla(plan.report),
+        fp16=wording.is_dla(plan.report) or plan.board.fp16,
         graphs=(plan.prepared.graph, plan.model.graph),
         map_feed=plan.board.map_feed,
         map_outputs=plan.board.map_outputs,

@@ -6,7 +6,7 @@ import pytest
 from helpers import model
 
 from operators import registry
-from rewriter import rewrite
+from rewriter import compare, rewrite
 from rewriter.model.load import load
 from rewriter.verify.runners import open_runner
 from rewriter.verify.verification import verify
@@ -158,3 +158,11 @@ def test_fp16_keeps_the_defaults_of_a_functions_attributes():
         <domain: "local", opset_import: ["": 17]>
         Scale <k: float = 0.5> (x) => (y) { c = Constant<value_float: float = @k>() y = Mul(x, c) }""")
     assert open_runner(load(calls), "fp16").infer({"x": F32([2, 4])})["y"].tolist() == [1, 2]
+
+
+def test_a_float16_graph_that_overflows_is_not_passed_in_silence():
+    source = model("(float[4,64] x) => (float[4,64] y) { a = Mul(x, k)  b = Mul(a, a)  y = Sqrt(b) }", k=F32(300))
+    report = rewrite(source, target="tensorrt", fp16=True)
+    assert "overflows" in " ".join(report.verification.warnings)
+    assert "--backend fp16" in " ".join(compare(source, report.model).warnings)
+    assert not compare(source, report.model, backends=["fp16"]).passed

@@ -18,10 +18,15 @@ from rewriter.verify.generation import Generator
 from rewriter.verify.pair import Pair
 from rewriter.verify.results import Comparison
 from rewriter.verify.runners import require_backends
-from rewriter.verify.tolerance import Tolerance
+from rewriter.verify.tolerance import HALF, SINGLE, Tolerance, default_tolerance
 from rewriter.verify.trial import Samples, Trial, pinned_shapes
 
 PathName: TypeAlias = str | os.PathLike[str]
+
+_HALF_ON_THE_CPU = (
+    "Only the second model uses float16, which has a wider default tolerance, and which ONNX Runtime's CPU mostly "
+    "computes in float32. --backend fp16 shows an overflow."
+)
 
 
 def compare(
@@ -52,11 +57,17 @@ def compare(
         check_writable(save_inputs)
     pair, samples = prepare_pair(a, b, input_shapes or {}, load_inputs, seed)
     result = Trial(pair, samples, [*names] or [None], tolerance).run()
+    if result.passed and not {*names} - {"ort-cpu"} and _loses_precision(pair):
+        result = replace(result, warnings=(*result.warnings, _HALF_ON_THE_CPU))
     if save_inputs is not None:
         if not samples.feeds:
             return replace(result, warnings=(*result.warnings, "No inputs were saved, since none were run."))
         write_atomically(Path(save_inputs), inputs.to_json(samples.feeds))
     return result
+
+
+def _loses_precision(pair: Pair) -> bool:
+    return (default_tolerance(pair.truth.proto), default_tolerance(pair.candidate.proto)) == (SINGLE, HALF)
 
 
 def prepare_pair(
