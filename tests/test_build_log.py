@@ -121,7 +121,7 @@ def test_the_last_of_several_runs_counts(read):
             [
                 LIMIT.format("b"),
                 "V {ForeignNode[a]}: DLA Network Layer Information:",
-                "Layer(ACTIVATION): a, Precision: Half, x'[Half([1,1,1,1])] -> y'[Half([1,1,1,1])]",
+                "03:04:05.678Z Layer(ACTIVATION): a, Precision: Half, x'[Half([1,1,1,1])] -> y'[Half([1,1,1,1])]",
             ],
             ["b", "c", "d"],
         ),

@@ -138,7 +138,7 @@ class _Scan:
             self.offloaded_count = int(match[1])
         elif message.endswith("DLA Network Layer Information:"):
             self.compiled_loadables += 1
-        elif match := _COMPILED_LAYER.match(message):
+        elif match := _COMPILED_LAYER.search(message):  # these lines have no tag to cut a CI's time stamp at
             self.compiled.add(match[1])
         return match is not None
 
