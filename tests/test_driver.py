@@ -165,3 +165,16 @@ def test_a_node_that_holds_the_model_at_a_high_opset_does_not_keep_the_driver_bu
     report = rewritten(original)
     assert "Neg" not in ops(report)
     assert report.model.opset_import[0].version == 19
+
+
+def test_nothing_is_folded_into_a_skipped_layer():
+    original = model("(float[1,3,8,8] x) => (float[1,4,8,8] y) { c = Conv(x, w)  y = Neg(c) }", w=(4, 3, 1, 1))
+    assert rewritten(original, skip=["Conv_0"]).model.graph.node[0] == original.graph.node[0]
+
+
+def test_what_no_loadable_is_left_for_is_not_rewritten():
+    blocks = "  ".join(f"s{k} = Sin(x{k})  m{k} = MatMul(s{k}, w)  x{k + 1} = HardSwish(m{k})" for k in range(20))
+    report = rewritten(model(f"(float[1,4,32] x0) => (float[1,4,32] x20) {{ {blocks} }}", w=(32, 32)))
+    assert report.after.loadables == 16
+    assert Counter(ops(report))["HardSwish"] == 4
+    assert any("16 loadables" in left.declined for left in report.left)

@@ -3,55 +3,52 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
 import onnx_graphsurgeon as gs
 
 from operators.base import Graph, Node, Tensor
 from operators.views.fusions import FUSED_OPS, fused
+from rewriter.driver.policy import Policy
+from rewriter.targets.dla import DlaTarget
 
 
-def fold(graph: Graph, new: Collection[Tensor], is_taken: Callable[[Node], bool]) -> Graph:
+def fold(graph: Graph, new: Collection[Tensor], target: DlaTarget, policy: Policy) -> Graph:
     """Only pairs of which a layer writes a `new` tensor are merged: the model's own layers are left as they are."""
-    needed_as_it_is = {*graph.outputs, *(x for node in graph.nodes if node.op not in FUSED_OPS for x in node.reads)}
-    links: dict[Tensor, gs.Variable] = {}
-
-    def linked(tensors: list[Tensor]) -> list[gs.Variable]:
-        return [
-            links[x] if x in links else links.setdefault(x, gs.Variable(x.name)) for x in tensors if not x.is_constant
-        ]
-
-    layers = {
-        node: gs.Node(
-            node.op,
-            attrs={"layer": node, "new": node.outputs[0] in new},
-            inputs=linked(node.reads),
-            outputs=linked(node.writes),
-        )
-        for node in graph.nodes
-        if node.op in FUSED_OPS
-    }
-    for second in layers.values():
-        while (first := _only_feeds(second, needed_as_it_is)) and (first.attrs["new"] or second.attrs["new"]):
+    editable = _linked([node for node in graph.nodes if node.op in FUSED_OPS and not policy.skips(node)], new)
+    read_elsewhere = {*graph.outputs, *(x for node in graph.nodes if node not in editable for x in node.reads)}
+    for second in editable.values():
+        while (first := _only_feeds(second, read_elsewhere)) and (first.attrs["new"] or second.attrs["new"]):
             merged = fused(first.attrs["layer"], second.attrs["layer"])
-            if merged is None or not (merged.op == "Reshape" or is_taken(merged)):
+            if merged is None or not (merged.op == "Reshape" or target.verdict(merged).taken):
                 break
             second.attrs = {"layer": merged, "new": True}
             second.inputs = list(first.inputs)
             first.inputs.clear()
             first.outputs.clear()
-    nodes = [
-        node if node not in layers else layers[node].attrs["layer"]
-        for node in graph.nodes
-        if node not in layers or layers[node].outputs
-    ]
-    return graph.with_nodes(_sharing_constants(nodes))
+    left = [node for node in graph.nodes if node not in editable or editable[node].outputs]
+    return graph.with_nodes(_sharing_constants([editable[n].attrs["layer"] if n in editable else n for n in left]))
 
 
-def _only_feeds(second: gs.Node, needed_as_it_is: Collection[Tensor]) -> gs.Node | None:
+def _linked(nodes: list[Node], new: Collection[Tensor]) -> dict[Node, gs.Node]:
+    """As GraphSurgeon nodes, which keep track of who reads what while they are edited."""
+    links: dict[Tensor, gs.Variable] = defaultdict(gs.Variable.empty)
+    return {
+        node: gs.Node(
+            node.op,
+            attrs={"layer": node, "new": node.outputs[0] in new},
+            inputs=[links[x] for x in node.reads if not x.is_constant],
+            outputs=[links[y] for y in node.writes],
+        )
+        for node in nodes
+    }
+
+
+def _only_feeds(second: gs.Node, read_elsewhere: Collection[Tensor]) -> gs.Node | None:
     """The layer before this one, if nothing else reads its result."""
-    if second.attrs["layer"].inputs[0] in needed_as_it_is or len(second.inputs) != 1:
+    if second.attrs["layer"].inputs[0] in read_elsewhere or len(second.inputs) != 1:
         return None
     (link,) = second.inputs
     return link.inputs[0] if len(link.inputs) == len(link.outputs) == 1 else None
@@ -66,7 +63,5 @@ def _sharing_constants(nodes: list[Node]) -> list[Node]:
             return x
         return seen.setdefault((x.dtype, x.shape, hashlib.sha256(x.array.tobytes()).digest()), x)
 
-    operands = ([shared(x) for x in node.inputs] for node in nodes)
-    return [
-        node if own == node.inputs else replace(node, inputs=own) for node, own in zip(nodes, operands, strict=True)
-    ]
+    pairs = ((node, [shared(x) for x in node.inputs]) for node in nodes)
+    return [node if inputs == node.inputs else replace(node, inputs=inputs) for node, inputs in pairs]

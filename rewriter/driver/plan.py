@@ -8,9 +8,10 @@ from typing import NamedTuple
 from operators.base import Graph, Node, Tensor
 from rewriter.driver.emit import Emission
 from rewriter.targets import work
-from rewriter.targets.placement import Placement
+from rewriter.targets.placement import Placement, past_the_limit
 
 ISLAND = "on DLA it would be a small island between GPU layers"
+NO_ROOM = "a core holds only {limit} loadables, and others do more work"
 NO_GAIN = "on DLA it would leave no fewer layers on the GPU"
 
 
@@ -31,7 +32,7 @@ def cost(nodes: Iterable[Node], placement: Placement) -> Cost:
     return Cost(sum(map(work.macs, on["gpu"])), len(on["gpu"]), doubtful, len(on["edge"]))
 
 
-def unprofitable(emission: Emission, before: Placement, after: Placement) -> dict[Node, str]:
+def unprofitable(emission: Emission, before: Placement, after: Placement, most_loadables: int) -> dict[Node, str]:
     """The rewritten nodes that should stay as they were, and why."""
     steps = Graph(emission.steps, emission.graph.inputs, emission.graph.outputs)
     stay = [node for node in steps.nodes if node not in emission.rewritten]
@@ -42,6 +43,7 @@ def unprofitable(emission: Emission, before: Placement, after: Placement) -> dic
         made.setdefault(emission.made_for[layer.writes[0]], []).append(layer)
     after_gpu, before_gpu = _reached(steps, computing)
     consumers, results = steps.consumers(), set(steps.outputs)
+    crowded_out = past_the_limit(emission.graph, after, most_loadables)
     dropped: dict[Node, str] = {}
     for region in _regions(steps, off_dla):
         changed = [node for node in region if node in emission.rewritten]
@@ -51,7 +53,7 @@ def unprofitable(emission: Emission, before: Placement, after: Placement) -> dic
         entering = {x for node in region for x in node.reads} - written
         leaving = {y for y in written if y in results or not inside.issuperset(consumers.get(y, ()))}
         old = cost(_spelled_out(region, before), before)
-        new = cost((layer for node in region for layer in made.get(node, ())), after)
+        layers = [layer for node in region for layer in made.get(node, ())]
         # Where the model's own layers are all that is left of a region, no new island comes of it.
         adds_layers = any(layer.writes[0] in emission.new for node in changed for layer in made.get(node, ()))
         if (
@@ -61,8 +63,10 @@ def unprofitable(emission: Emission, before: Placement, after: Placement) -> dic
             and work.is_small_island(region, entering | leaving)
         ):
             dropped |= dict.fromkeys(changed, ISLAND)
-        elif new >= old:
+        elif cost(layers, after) >= old:
             dropped |= dict.fromkeys(changed, NO_GAIN)
+        elif 2 * len(crowded_out.intersection(layers)) > len(layers):
+            dropped |= dict.fromkeys(changed, NO_ROOM.format(limit=most_loadables))
     return dropped | {member: reason for node, reason in dropped.items() for member in _spelled_out([node], before)}
 
 

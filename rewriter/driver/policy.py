@@ -1,5 +1,6 @@
 """Which rewrites the user allows, and what came of them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from operators.base import Graph, Node, Operator, Tensor, require
@@ -19,11 +20,17 @@ class Policy:
 
     def select(self, node: Node, operator: Operator) -> None:
         """Decline a node of the graph that --only or --skip leave out."""
-        names = {operator.name}
-        for part in (node, *node.members):
-            names |= {part.op, part.label} if part.origin is None else {part.origin.op, part.origin.node}
+        names = {operator.name, *_names(node)}
         require(names.isdisjoint(self.skip), "left out by --skip")
         require(not self.only or not names.isdisjoint(self.only), "left out by --only")
+
+    def skips(self, node: Node) -> bool:
+        return bool(self.skip) and not self.skip.isdisjoint(_names(node))
+
+
+def _names(node: Node) -> Iterator[str]:
+    for part in (node, *node.members):
+        yield from (part.op, part.label) if part.origin is None else (part.origin.op, part.origin.node)
 
 
 @dataclass

@@ -49,9 +49,8 @@ class _Plan:
 
 def _move_to_dla(graph: Graph, target: DlaTarget, policy: Policy) -> Outcome:
     before = place(graph, target, pin=False)
-    if not (
-        before.gpu_layers or before.doubtful or any(not n.is_op("Reshape", "Transpose") for n in before.on("edge"))
-    ):
+    avoidable_edges = [node for node in before.on("edge") if not node.is_op("Reshape", "Transpose")]
+    if not (before.gpu_layers or before.doubtful or avoidable_edges):
         return Outcome(graph)
     recognised = recognise(graph, policy)
     entry = entry_for(recognised)
@@ -84,9 +83,9 @@ def _plan(graph: Graph, recognised: Graph, target: DlaTarget, policy: Policy, en
         emission = emit(recognised, target, policy, entry, kept)
         dropped = emission.stuck
         if not dropped:
-            emission.graph = fold(emission.graph, emission.new, lambda layer: target.verdict(layer).taken)
+            emission.graph = fold(emission.graph, emission.new, target, policy)
             after = place(emission.graph, target, pin=False)
-            dropped = unprofitable(emission, before, after)
+            dropped = unprofitable(emission, before, after, target.limits.loadables)
         reasons = emission.declined | kept | dropped
         if not emission.stuck and emission.rewritten.keys() <= dropped.keys():
             return _Plan(graph, old, reasons)

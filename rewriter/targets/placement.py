@@ -137,6 +137,12 @@ def _loadables(device: dict[Node, Device]) -> list[list[Node]]:
     return [pieces[key] for key in sorted(pieces)]
 
 
+def past_the_limit(graph: Graph, placement: Placement, limit: int) -> set[Node]:
+    """Of a placement without pins, the layers of the loadables that a core has no room for."""
+    reasons = _worth_pinning(graph, placement.device, limit) if len(placement.loadables) > limit else {}
+    return {node for node, reason in reasons.items() if reason != SMALL_ISLAND}
+
+
 def _worth_pinning(graph: Graph, device: dict[Node, Device], limit: int) -> dict[Node, str]:
     computing = [node for node, where in device.items() if where == "gpu"]
     from_gpu = {tensor for node in computing for tensor in node.writes}
@@ -151,10 +157,9 @@ def _worth_pinning(graph: Graph, device: dict[Node, Device], limit: int) -> dict
         return bool(entering & from_gpu and leaving & to_gpu) and work.is_small_island(piece, entering | leaving)
 
     reasons = {node: SMALL_ISLAND for piece in _loadables(device) if is_stranded(piece) for node in piece}
-    past_the_limit = PAST_THE_LIMIT.format(limit=limit)
     while len(pieces := _loadables(_moved_to_gpu(device, reasons))) > limit:
         pieces.sort(key=lambda piece: sum(map(work.operations, piece)), reverse=True)
-        reasons |= {node: past_the_limit for piece in pieces[limit:] for node in piece}
+        reasons |= {node: PAST_THE_LIMIT.format(limit=limit) for piece in pieces[limit:] for node in piece}
     return reasons
 
 
