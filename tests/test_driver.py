@@ -178,3 +178,11 @@ def test_what_no_loadable_is_left_for_is_not_rewritten():
     assert report.after.loadables == 16
     assert Counter(ops(report))["HardSwish"] == 4
     assert any("16 loadables" in left.declined for left in report.left)
+
+
+def test_resampling_a_long_axis_costs_far_less_than_its_dense_matrix():
+    text = """(float[1,2,3,256] x) => (float[1,2,3,1000] y) {
+        y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , , sizes) }"""
+    report = rewritten(model(text, sizes=ints(1, 2, 3, 1000)))
+    assert report.after.gpu_layers == 0
+    assert report.after.macs < 20 * 2 * 3 * 1000

@@ -34,6 +34,7 @@ class Resize(Lowering):
         yield Case([(1, 3, 4, 5), None, floats(1, 1, 1.5, 0.6)], coordinate_transformation_mode="asymmetric")
         aligned = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
         yield Case([(2, 3, 4, 5), None, None, ints(2, 3, 9, 7)], **aligned)
+        yield Case([(1, 2, 3, 100), None, None, ints(1, 2, 3, 230)], **aligned)
         yield Case([(1, 3, 4, 5), None, floats(1, 1, 2, 2)], mode="cubic")
         yield Case([(1, 3, 10), None, floats(1, 1, 2)], mode="linear")
         yield Case([(1, 3, 4, 5), None, Input((4,), values=floats(1, 1, 2, 2))]).declined("not static")

@@ -13,6 +13,7 @@ from operators.views.value import spans
 from operators.views.window import Window, attributes
 
 ATOM = 16  # the buffer holds channels in groups of this many, so fewer save nothing
+_FEWEST_BANDS, _MOST_BANDS = 4, 32
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,9 @@ def most_channels(limits: Limits, x: Tensor, windows: tuple[Window, Window]) -> 
 
 
 def apply(layers: Layers, x: Tensor, kernel: Kernel) -> Tensor:
+    if layers.limits.slice and (bands := _bands(kernel)):
+        parts = [apply(layers, layers.slice(x, C, read), _some_outputs(kernel, own, read)) for own, read in bands]
+        return layers.concat(parts)
     most = most_channels(layers.limits, x, kernel.windows)
     require(most, "a row of its input is too wide for DLA's convolution buffer")
     if most == x.dims[C]:
@@ -63,6 +67,23 @@ def apply(layers: Layers, x: Tensor, kernel: Kernel) -> Tensor:
         part = Kernel(kernel.weights[own], None if kernel.bias is None else kernel.bias[own], len(span), kernel.windows)
         parts.append(apply(layers, channel_run(layers, x, range(span.start * inputs, span.stop * inputs)), part))
     return layers.concat(parts)
+
+
+def _bands(kernel: Kernel) -> list[tuple[range, range]]:
+    """Stretches of outputs that read only a stretch of the inputs each, as in resampling, if that saves most work."""
+    outputs, inputs = kernel.weights.shape[:2]
+    count = min(inputs // ATOM, outputs, _MOST_BANDS)
+    if kernel.groups > 1 or count < _FEWEST_BANDS or np.count_nonzero(kernel.weights[0]) > ATOM:
+        return []
+    bands = []
+    for own in spans(outputs, -(-outputs // count)):
+        read = np.flatnonzero(kernel.weights[own.start : own.stop].any((0, 2, 3)))
+        bands.append((own, range(read[0], read[-1] + 1) if len(read) else range(1)))
+    return bands if 2 * sum(len(own) * len(read) for own, read in bands) < outputs * inputs else []
+
+
+def _some_outputs(kernel: Kernel, own: range, read: range) -> Kernel:
+    return replace(kernel, weights=kernel.weights[own][:, read], bias=None if kernel.bias is None else kernel.bias[own])
 
 
 def channel_run(layers: Layers, x: Tensor, span: range) -> Tensor:
