@@ -176,7 +176,7 @@ class DepthToSpace(Lowering):
     def generate(self) -> Iterator[Case]:
         for mode in ("DCR", "CRD"):
             yield Case([(2, 18, 4, 5)], blocksize=3, mode=mode)
-        yield Case([(1, 160, 2, 3)], blocksize=2)
+            yield Case([(1, 160, 2, 3)], blocksize=2, mode=mode)
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:
         x, size = moves.whole(layers, layers.value(node.inputs[0])), node["blocksize"]
@@ -188,8 +188,13 @@ class DepthToSpace(Lowering):
             sources = channels.reshape(copies, size, size, count).transpose(0, 3, 1, 2)
         else:
             sources = channels.reshape(copies, count, size, size)
-        taps = np.arange(len(channels)).reshape(-1, 1, 1, 1) == sources.reshape(-1, size, size)
-        y = deconvolve(layers, tensor, taps, None, (size, size))
+        if len(channels) <= _DENSE_CHANNELS:
+            taps = np.arange(len(channels)).reshape(-1, 1, 1, 1) == sources.reshape(-1, size, size)
+            y = deconvolve(layers, tensor, taps, None, (size, size))
+        else:  # with each block's channels side by side, which the Conv before can often see to, it has groups
+            taps = np.tile(np.eye(size**2).reshape(-1, 1, size, size), (copies * count, 1, 1, 1))
+            tensor = stored.gather(layers, tensor, C, sources.ravel())
+            y = _deconvolve_groups(layers, tensor, taps, None, copies * count, (size, size))
         return _result(frame, {2: H, 3: W}, y, copies).view(y)
 
 

@@ -39,6 +39,7 @@ class MatMulByConstant(Lowering):
         yield Case([(1, 3, 1, 7, 6), weights(2, 1, 4, 6, 5)])
         yield Case([(1, 9000), weights(9000, 3) / 50])
         yield Case([(1, 3), weights(3, 9000) * 50])
+        yield Case.graph(_FLATTENED.replace("5,4", "50,40").replace("120", "12000"), (2, 6, 50, 40), weights(12000, 7))
         yield Case.graph(_FLATTENED, (2, 6, 5, 4), weights(120, 7))
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:

@@ -18,6 +18,7 @@ from operators.views.moves import by_pieces, store, take, whole
 from operators.views.value import Pieces, Value, View, pieces, spans
 from operators.views.window import Window
 
+_WIDEST_MAP = 128  # as a kernel, it takes a Conv for every 32 by 32
 _FEW_PIECES = 4  # more are joined first, so that DLA holds the weights once
 
 
@@ -77,7 +78,7 @@ def _fills_a_kernel(layers: Layers, x: View, axis: int) -> bool:
     frame = frame_for(layers, x)
     own = {slot.home for slot in frame.axes[axis]}
     others = {slot.home for k, slots in enumerate(frame.axes) if k != axis for slot in slots}
-    return others.isdisjoint({C, *own}) and all(frame.stored[home] <= layers.limits.conv_kernel for home in own - {C})
+    return others.isdisjoint({C, *own}) and all(frame.stored[home] <= _WIDEST_MAP for home in own - {C})
 
 
 def _as_kernel(layers: Layers, x: View, axis: int, matrix: Array) -> View:
