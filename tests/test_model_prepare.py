@@ -207,3 +207,9 @@ def test_weights_leave_the_inputs_of_an_ir_3_model_with_a_notice():
     assert "no longer an input: 'w'" in prepared(source).notices[0]
     result = round_trip(source)
     assert ([x.name for x in result.graph.input], result.ir_version) == (["x"], 4)
+
+
+@pytest.mark.parametrize(("op", "opset"), [("GreaterOrEqual(x, x)", 14), ("MeanVarianceNormalization(x)", 13)])
+def test_an_operator_that_has_only_a_function_body_gets_its_shape(op, opset):
+    text = f"(float[1,2,3,4] x) => (int64[4] y) {{ z = {op}  y = Shape(z) }}"
+    assert prepared(model(text, opset=opset)).graph.outputs[0].array.tolist() == [1, 2, 3, 4]

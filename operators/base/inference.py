@@ -1,5 +1,7 @@
 """Types and shapes of one node's outputs, from ONNX's own inference."""
 
+from dataclasses import replace
+
 import onnx
 from onnx import helper, numpy_helper
 
@@ -77,10 +79,21 @@ def _ask_onnx(node: Node, read: list[Array | None]) -> _Answer:
     small = {f"i{index}": numpy_helper.from_array(a, f"i{index}") for index, a in enumerate(read) if a is not None}
     imports = [helper.make_opsetid(node.domain, node.opset)]
     try:
-        found = onnx.shape_inference.infer_node_outputs(
-            node.schema, standalone_proto(node), types, small, opset_imports=imports
-        )
+        # Spelled out, since function bodies and some releases' inference do not fall back on the schema's defaults.
+        proto = standalone_proto(replace(node, attrs=schemas.defaults(node.op, node.opset, node.domain) | node.attrs))
+        found = onnx.shape_inference.infer_node_outputs(node.schema, proto, types, small, opset_imports=imports)
+        if node.schema.has_function and not node.schema.has_type_and_shape_inference_function:  # type: ignore[attr-defined]
+            found = _through_its_body(proto, types, imports)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise Decline(f"it would need a {node.op} that ONNX does not allow: {str(error).splitlines()[0]}") from error
     kinds = (found.get(f"o{index}") for index in range(len(node.outputs)))
     return [(k.tensor_type.elem_type, shape_of(k)) if k and k.HasField("tensor_type") else k for k in kinds]
+
+
+def _through_its_body(
+    proto: onnx.NodeProto, types: dict[str, onnx.TypeProto], imports: list[onnx.OperatorSetIdProto]
+) -> dict[str, onnx.TypeProto]:
+    """Some operators, such as GreaterOrEqual before opset 16, have only a function body, which needs a whole model."""
+    graph = helper.make_graph([proto], "node", [helper.make_value_info(*item) for item in types.items()], [])
+    inferred = onnx.shape_inference.infer_shapes(helper.make_model(graph, opset_imports=imports))
+    return {value.name: value.type for value in inferred.graph.value_info}
