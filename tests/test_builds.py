@@ -7,7 +7,7 @@ from rtx_differences import RTX_REFUSES
 
 from rewriter.model.load import load
 from rewriter.report.catalogue import select_operators
-from rewriter.selftest import run_case
+from rewriter.selftest import cases_of, run_case
 from rewriter.verify.build import build
 
 pytestmark = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs the tensorrt-rtx extra")
@@ -15,8 +15,8 @@ pytestmark = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs the
 
 @pytest.mark.parametrize("operator", select_operators(), ids=lambda operator: operator.name)
 def test_the_first_and_the_last_case_build(operator):
-    cases = [case for case in operator.generate() if case.declined_for is None]
-    for case in dict.fromkeys((cases[0], cases[-1])):
+    cases = [case for case in cases_of(operator) if case.declined_for is None]
+    for case in dict.fromkeys(cases[:1] + cases[-1:]):
         trial = run_case(operator, case, catch=False)
         pair = trial.pairs[-1]
         result = build(load(pair.rewritten), {name: values.shape for name, values in pair.feed.items()})

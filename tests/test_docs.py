@@ -25,6 +25,7 @@ def python_blocks(name):
     return re.findall(r"```python\n(.*?)```", read(name), re.DOTALL)
 
 
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="an older onnx defines fewer function bodies")
 def test_the_generated_tables_are_current():
     stale = [path.name for path, content in operator_table.pages().items() if read(path) != content]
     assert not stale, "run scripts/operator_table.py"

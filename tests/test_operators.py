@@ -3,7 +3,7 @@
 import pytest
 
 from rewriter.report.catalogue import select_operators
-from rewriter.selftest import run_case
+from rewriter.selftest import cases_of, run_case
 
 OPERATORS = select_operators()
 
@@ -13,7 +13,7 @@ OPERATORS = select_operators()
     [
         pytest.param(operator, case, id=f"{operator.name}-{index}")
         for operator in OPERATORS
-        for index, case in enumerate(operator.generate())
+        for index, case in enumerate(cases_of(operator))
     ],
 )
 def test_case(operator, case):

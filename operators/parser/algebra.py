@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import TensorProto
 
-from operators.base import Builder, Case, Input, Node, Tensor, require, schemas, weights
+from operators.base import Builder, Case, Input, Node, Tensor, require, weights
 from operators.base.graph import FLOATS
 from operators.parser import ForParser
 from operators.parser.extents import extents, shaped
@@ -106,9 +106,8 @@ class GemmByMatMul(ForParser):
     ops = ("Gemm",)
 
     def generate(self) -> Iterator[Case]:
-        if schemas.find("Gemm", 29) is not schemas.find("Gemm", 13):
-            yield Case([(2, 3, 4), weights(5, 4), weights(5)], transB=1, alpha=0.5, beta=2.0).at_opset(29)
-            yield Case([(4,), weights(4, 5)]).at_opset(29)
+        yield Case([(2, 3, 4), weights(5, 4), weights(5)], transB=1, alpha=0.5, beta=2.0).at_opset(29)
+        yield Case([(4,), weights(4, 5)]).at_opset(29)
         yield Case([Input((4, 3), np.int32), Input((4, 5), np.int32), Input((5,), np.int32)], transA=1)
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:

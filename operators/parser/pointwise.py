@@ -20,9 +20,9 @@ class NearZero(ForParser):
     ops = ("Log1p", "Expm1")
 
     def generate(self) -> Iterator[Case]:
-        for op in self.ops if schemas.find("Log1p", 29) else ():
-            yield Case([Input((40,), range=(-0.9, 3))]).of(op)
-            yield Case([Input((40,), range=(-1e-9, 1e-9))]).of(op)
+        for op in self.ops:
+            yield Case([Input((40,), range=(-0.9, 3))]).of(op).at_opset(29)
+            yield Case([Input((40,), range=(-1e-9, 1e-9))]).of(op).at_opset(29)
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x = node.inputs[0]

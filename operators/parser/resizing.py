@@ -30,7 +30,7 @@ class ResizeOfEveryAxis(ForParser):
         )
 
     def generate(self) -> Iterator[Case]:
-        text = '(float[N,2,H,6] x, {}[2] s) => (float[N,2,A,B] y) {{ y = Resize<mode="linear", axes=[-1,2]>(x, {}) }}'
+        text = '(float[N,2,H,6] x, {}[2] s) => (float[N,2,A,B] y) {{ y = Resize<mode="linear", axes=[3,2]>(x, {}) }}'
         yield Case.graph(text.format("float", ", s"), (2, 2, 4, 6), Input((2,), values=floats(0.5, 2))).at_opset(18)
         yield Case.graph(text.format("int64", ", , s"), (2, 2, 4, 6), ints(9, 3)).at_opset(18)
 

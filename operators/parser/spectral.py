@@ -58,13 +58,13 @@ class FourierConv(ForParser):
 
     def generate(self) -> Iterator[Case]:
         text = "(float[N,L,1] x, int64 step, float[8] w) => (float[N,F,5,2] y) { y = STFT(x, step, w) }"
-        yield Case([(1, 64, 1), np.array(8), weights(16)])
+        yield Case([(1, 64, 1), np.array(8), weights(16)], onesided=1)
         yield from on(
             "10.3",
             Case([(2, 40, 2), np.array(3), None, np.array(10)], onesided=0),
             Case.graph(text, (2, 30, 1), np.array(4), weights(8)),
         )
-        yield from on("11.1", Case([(1, 40, 1), np.array(5), (12,)]))
+        yield from on("11.1", Case([(1, 40, 1), np.array(5), (12,)], onesided=1))
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, window = node.inputs[0], node.optional(2)

@@ -86,12 +86,12 @@ def _selftest_cases(names: Sequence[str], device: str | None) -> Iterator[KitCas
     from rewriter.errors import InputError
     from rewriter.model.load import load
     from rewriter.report.catalogue import select_operators
-    from rewriter.selftest import run_case
+    from rewriter.selftest import cases_of, run_case
     from rewriter.verify.kit import KitCase, is_runnable
     from rewriter.verify.pair import Pair
 
     for operator in select_operators(names):
-        for index, case in enumerate(operator.generate()):
+        for index, case in enumerate(cases_of(operator)):
             target = case.options.get("target", "dla" if Serves.DLA in operator.serves else "tensorrt")
             meant_for = "gpu" if target == "tensorrt" else "dla"
             if case.declined_for or device not in (None, meant_for):

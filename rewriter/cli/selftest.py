@@ -19,7 +19,7 @@ def command(names: tuple[str, ...], save: Path | None) -> None:
     """
     from rewriter.report.catalogue import select_operators
     from rewriter.report.console import counted, printable
-    from rewriter.selftest import run_case
+    from rewriter.selftest import cases_of, run_case
 
     operators = select_operators(names)
     if save:
@@ -29,10 +29,11 @@ def command(names: tuple[str, ...], save: Path | None) -> None:
     catch = not os.environ.get("ONNX_REWRITE_DEBUG")
     total = failed = 0
     for operator in operators:
-        trials = [run_case(operator, case, catch=catch) for case in operator.generate()]
+        trials = [run_case(operator, case, catch=catch) for case in cases_of(operator)]
         faults = [(index, trial) for index, trial in enumerate(trials) if trial.fault]
         error = max((trial.error for trial in trials), default=0)
         status = click.style(f"{len(faults)} FAILED", "red") if faults else click.style("ok", "green")
+        status = status if trials else "not run: it needs a newer onnx"
         click.echo(f"{operator.name:{width}}  {len(trials):5}  {error:13.1e}  {status}")
         for index, trial in faults:
             click.echo(f"  case {index}: {trial.description}\n    {printable(' '.join(trial.fault.split()))[:600]}")

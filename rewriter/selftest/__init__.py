@@ -1,5 +1,5 @@
 """Runs each operator's own cases through the real pipeline."""
 
-from rewriter.selftest.trial import Trial, run_case
+from rewriter.selftest.trial import Trial, cases_of, run_case
 
-__all__ = ["Trial", "run_case"]
+__all__ = ["Trial", "cases_of", "run_case"]

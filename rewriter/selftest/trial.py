@@ -53,6 +53,11 @@ class Pair:
     feed: Feed
 
 
+def cases_of(operator: Operator) -> list[Case]:
+    """Its cases, but for those at an opset that the installed onnx does not know."""
+    return [case for case in operator.generate() if (case.opset or 0) <= onnx.defs.onnx_opset_version()]
+
+
 def run_case(operator: Operator, case: Case, *, catch: bool = True) -> Trial:
     """With `catch`, a crash is a fault like any other, so that it does not hide the remaining cases."""
     trial, where = Trial(describe(operator, case)), ""
@@ -96,14 +101,28 @@ def _try(
     elif must_apply:
         _check_declined(case.declined_for, report)
     tolerance = max(_APPROXIMATE if report.approximations else _EXACT, _coarse_tolerance(model))
-    results = arrays(_run(result, feed))
-    for name, want in arrays(expected).items():
-        got = results[name]
-        _demand((got.dtype, got.shape) == (want.dtype, want.shape), f"{name} is {got.dtype}{list(got.shape)}")
-        trial.error = max(trial.error, error := scaled_error(want, got))
-        _demand(error <= tolerance, f"{name} differs by {error:.1e}, above {tolerance:.0e}")
+    results = _run(result, feed)
+    try:
+        error = _largest_error(expected, results, tolerance)
+    except _Fault as fault:
+        # Older releases of ONNX Runtime get some originals wrong, so ONNX's own interpreter has the last word.
+        try:
+            error = _largest_error(open_runner(ModelFile(model, None), "reference").infer(feed), results, tolerance)
+        except (_Fault, RunError):
+            raise fault from None
+    trial.error = max(trial.error, error)
     again = rewrite(result, **options)
     _demand(again.model == result, f"a second rewrite changes the result: {_changes(again)}")
+
+
+def _largest_error(expected: Outputs, results: Outputs, tolerance: float) -> float:
+    largest, flat = 0.0, arrays(results)
+    for name, want in arrays(expected).items():
+        got = flat[name]
+        _demand((got.dtype, got.shape) == (want.dtype, want.shape), f"{name} is {got.dtype}{list(got.shape)}")
+        largest = max(largest, error := scaled_error(want, got))
+        _demand(error <= tolerance, f"{name} differs by {error:.1e}, above {tolerance:.0e}")
+    return largest
 
 
 def _options(operator: Operator, case: Case, feed: Feed) -> dict[str, Any]:
