@@ -13,7 +13,7 @@ from operators.views.elementwise import combine
 from operators.views.frame import Frame, frame_for
 from operators.views.kernel import Kernel
 from operators.views.layers import Layers
-from operators.views.layout import C, H, W
+from operators.views.layout import C, H, W, is_identity
 from operators.views.moves import by_pieces, store, take, whole
 from operators.views.value import Pieces, Value, View, pieces, spans
 from operators.views.window import Window
@@ -64,8 +64,9 @@ def _grouped(layers: Layers, x: View, frame: Frame, axis: int, matrices: Array) 
     blocks = channels.reshape(groups, inputs) // inputs
     if (blocks != blocks[:, :1]).any():
         tensor, channels = stored.gather(layers, tensor, C, channels), np.arange(len(channels))
-    weights = np.empty((groups * inputs, outputs), tensor.numpy_dtype)
-    weights[channels] = np.broadcast_to(matrices, (groups, inputs, outputs)).reshape(-1, outputs)
+    weights = np.broadcast_to(matrices, (groups, inputs, outputs)).reshape(-1, outputs)
+    if not is_identity(channels, len(channels)):
+        weights = weights[np.argsort(channels)]
     weights = weights.reshape(groups, inputs, outputs).transpose(0, 2, 1).reshape(-1, inputs, 1, 1)
     order = np.add.outer(channels[::inputs] // inputs * outputs, np.arange(outputs)).ravel()
     return frame.with_axis(axis, outputs).view(convolve(layers, tensor, Kernel(weights, groups=groups)), order)

@@ -1,5 +1,6 @@
 """Finds the command, and turns every way of failing into a line and an exit code."""
 
+import atexit
 import gc
 import io
 import os
@@ -51,6 +52,7 @@ for _module in (rewrite, check, compare, kit, selftest, ops, log):
 def main(args: Sequence[str] | None = None) -> NoReturn:
     """With ONNX_REWRITE_DEBUG set, an internal error shows its traceback."""
     gc.set_threshold(100_000, 50, 50)  # a graph is many small objects that all stay alive
+    atexit.register(gc.freeze)  # nor need they be searched for cycles on the way out
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a name that the terminal cannot encode

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from operators.base import Graph, Node, Tensor
@@ -61,7 +62,7 @@ def _sharing_constants(nodes: list[Node]) -> list[Node]:
     def shared(x: Tensor) -> Tensor:
         if not (x.generated and x.is_constant):
             return x
-        return seen.setdefault((x.dtype, x.shape, hashlib.sha256(x.array.tobytes()).digest()), x)
+        return seen.setdefault((x.dtype, x.shape, hashlib.sha256(np.ascontiguousarray(x.array).data).digest()), x)
 
     pairs = ((node, [shared(x) for x in node.inputs]) for node in nodes)
     return [node if inputs == node.inputs else replace(node, inputs=inputs) for node, inputs in pairs]

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
-from operators.base import Graph, Node, Tensor
+from operators import registry
+from operators.base import Decline, Graph, Node, Serves, Tensor
 from rewriter.driver.emit import Emission
+from rewriter.driver.policy import Policy
 from rewriter.targets import work
-from rewriter.targets.placement import Placement, past_the_limit
+from rewriter.targets.placement import MOVES, Placement, past_the_limit
 
 ISLAND = "on DLA it would be a small island between GPU layers"
 NO_ROOM = "a core holds only {limit} loadables, and others do more work"
@@ -32,42 +35,65 @@ def cost(nodes: Iterable[Node], placement: Placement) -> Cost:
     return Cost(sum(map(work.macs, on["gpu"])), len(on["gpu"]), doubtful, len(on["edge"]))
 
 
+def foreseen_islands(graph: Graph, before: Placement, policy: Policy) -> dict[Node, str]:
+    """What would be an island even if every operator that may be tried succeeded. Knowing it spares an emission."""
+    staying = [node for node in graph.nodes if not (node.members or _has_operator(node, policy))]
+    regions = _Regions(graph, staying, before)
+    # Moves alone make no island, and may cancel each other.
+    computing = (region for region in regions.all if not all(node.is_op(*MOVES) for node in region))
+    return _with_members({node: ISLAND for region in filter(regions.is_island, computing) for node in region}, before)
+
+
+def _has_operator(node: Node, policy: Policy) -> bool:
+    for operator in registry.candidates(node, Serves.DLA):
+        with suppress(Decline):
+            policy.admit(operator)
+            return True
+    return False
+
+
 def unprofitable(emission: Emission, before: Placement, after: Placement, most_loadables: int) -> dict[Node, str]:
     """The rewritten nodes that should stay as they were, and why."""
     steps = Graph(emission.steps, emission.graph.inputs, emission.graph.outputs)
-    stay = [node for node in steps.nodes if node not in emission.rewritten]
-    computing = {node for node in stay if before.device[node] == "gpu"}
-    off_dla = {node for node in stay if before.device[node] != "dla"}
+    regions = _Regions(steps, [node for node in steps.nodes if node not in emission.rewritten], before)
     made: dict[Node, list[Node]] = {}
     for layer in emission.graph.nodes:
         made.setdefault(emission.made_for[layer.writes[0]], []).append(layer)
-    after_gpu, before_gpu = _reached(steps, computing)
-    consumers, results = steps.consumers(), set(steps.outputs)
     crowded_out = past_the_limit(emission.graph, after, most_loadables)
     dropped: dict[Node, str] = {}
-    for region in _regions(steps, off_dla):
+    for region in regions.all:
         changed = [node for node in region if node in emission.rewritten]
         if not changed:
             continue
-        inside, written = set(region), {y for node in region for y in node.writes}
-        entering = {x for node in region for x in node.reads} - written
-        leaving = {y for y in written if y in results or not inside.issuperset(consumers.get(y, ()))}
-        old = cost(_spelled_out(region, before), before)
         layers = [layer for node in region for layer in made.get(node, ())]
         # Where the model's own layers are all that is left of a region, no new island comes of it.
-        adds_layers = any(layer.writes[0] in emission.new for node in changed for layer in made.get(node, ()))
-        if (
-            adds_layers
-            and entering & after_gpu
-            and leaving & before_gpu
-            and work.is_small_island(region, entering | leaving)
-        ):
+        if any(layer.writes[0] in emission.new for layer in layers) and regions.is_island(region):
             dropped |= dict.fromkeys(changed, ISLAND)
-        elif cost(layers, after) >= old:
+        elif cost(layers, after) >= cost(_spelled_out(region, before), before):
             dropped |= dict.fromkeys(changed, NO_GAIN)
         elif 2 * len(crowded_out.intersection(layers)) > len(layers):
             dropped |= dict.fromkeys(changed, NO_ROOM.format(limit=most_loadables))
-    return dropped | {member: reason for node, reason in dropped.items() for member in _spelled_out([node], before)}
+    return _with_members(dropped, before)
+
+
+class _Regions:
+    """A graph's regions, given the nodes that stay where they are."""
+
+    def __init__(self, graph: Graph, staying: list[Node], before: Placement) -> None:
+        self.all = _connected(graph, {node for node in staying if before.device[node] != "dla"})
+        self._after_gpu, self._before_gpu = _reached(graph, {node for node in staying if before.device[node] == "gpu"})
+        self._consumers, self._results = graph.consumers(), set(graph.outputs)
+
+    def is_island(self, region: list[Node]) -> bool:
+        inside, written = set(region), {y for node in region for y in node.writes}
+        entering = {x for node in region for x in node.reads} - written
+        leaving = {y for y in written if y in self._results or not inside.issuperset(self._consumers.get(y, ()))}
+        is_between = bool(entering & self._after_gpu and leaving & self._before_gpu)
+        return is_between and work.is_small_island(region, entering | leaving)
+
+
+def _with_members(reasons: dict[Node, str], before: Placement) -> dict[Node, str]:
+    return reasons | {member: reason for node, reason in reasons.items() for member in _spelled_out([node], before)}
 
 
 def _spelled_out(nodes: Iterable[Node], placement: Placement) -> Iterator[Node]:
@@ -88,7 +114,7 @@ def _reached(graph: Graph, computing: set[Node]) -> tuple[set[Tensor], set[Tenso
     return after, before
 
 
-def _regions(graph: Graph, off_dla: set[Node]) -> list[list[Node]]:
+def _connected(graph: Graph, off_dla: set[Node]) -> list[list[Node]]:
     """Connected nodes with the same number of trips to the GPU behind them: what could be one loadable."""
     producers, trips, leader = graph.producers(), dict[Node, int](), dict[Node, Node]()
 

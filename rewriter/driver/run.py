@@ -10,7 +10,7 @@ from rewriter.driver.emit import emit
 from rewriter.driver.entry import entry_for
 from rewriter.driver.fold import fold
 from rewriter.driver.legalise import legalise
-from rewriter.driver.plan import NO_GAIN, Cost, cost, unprofitable
+from rewriter.driver.plan import NO_GAIN, Cost, cost, foreseen_islands, unprofitable
 from rewriter.driver.policy import Outcome, Policy
 from rewriter.driver.recognise import recognise
 from rewriter.targets.dla import DlaTarget
@@ -78,7 +78,7 @@ def _without_constant_copies(graph: Graph) -> Graph:
 def _plan(graph: Graph, recognised: Graph, target: DlaTarget, policy: Policy, entry: Entry, before: Placement) -> _Plan:
     """Whether a node can go to DLA depends on the layouts before it, so the plan is an emission, on trial."""
     old = cost(graph.nodes, before)
-    kept: dict[Node, str] = {}
+    kept = foreseen_islands(recognised, before, policy)
     while True:
         emission = emit(recognised, target, policy, entry, kept)
         dropped = emission.stuck

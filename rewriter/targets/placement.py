@@ -11,7 +11,7 @@ from rewriter.targets.verdict import Verdict
 
 Device: TypeAlias = Literal["dla", "gpu", "edge", "constant"]
 
-_MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose", "Cast", "Concat", "Slice", "Split")
+MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose", "Cast", "Concat", "Slice", "Split")
 _RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 SMALL_ISLAND = "DLA takes it, but it would be a small island between GPU layers"
@@ -95,7 +95,7 @@ def entry_nodes(graph: Graph) -> list[Node]:
     """The edge nodes whose results are the model's inputs, rearranged."""
     found, moved = [], set(graph.inputs)
     for node in graph.nodes:
-        if node.is_op(*_MOVES) and all(tensor in moved or tensor.is_constant for tensor in node.reads):
+        if node.is_op(*MOVES) and all(tensor in moved or tensor.is_constant for tensor in node.reads):
             found.append(node)
             moved.update(node.outputs)
     return found
@@ -106,7 +106,7 @@ def exit_nodes(graph: Graph) -> list[Node]:
     found: list[Node] = []
     computed_with: set[Tensor] = set()
     for node in reversed(graph.nodes):
-        if node.is_op(*_MOVES) and computed_with.isdisjoint(node.outputs):
+        if node.is_op(*MOVES) and computed_with.isdisjoint(node.outputs):
             found.append(node)
         else:
             computed_with.update(node.reads)
