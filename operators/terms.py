@@ -28,6 +28,13 @@ def wide(x: Tensor) -> Array:
     return x.array.astype(np.float64)
 
 
+def scale_and_shift(norm: Node) -> tuple[Array, Array]:
+    """What a BatchNormalization with constant parameters multiplies each channel by, and then adds."""
+    scale, shift, mean, variance = map(wide, norm.inputs[1:])
+    scale = scale / np.sqrt(variance + norm["epsilon"])
+    return scale, shift - mean * scale
+
+
 def scaled(x: Tensor, factor: Array | float) -> Tensor:
     """x * factor, in two steps where FP16 does not hold the factor in full."""
     size = np.abs(factor)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from operators.base.graph import ABSENT, Array, Node
+from operators.base.graph import ABSENT, RANDOM, Array, Node
 from operators.base.inference import standalone_proto, type_of
 
 GROWTH_LIMIT = 2**22  # a result of this many elements is folded only from an operand that is as large
@@ -17,7 +17,7 @@ _WORK_LIMIT = 2**34  # multiplications
 
 _NEVER = {
     *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),  # they tell TensorRT which precision to use
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"),
+    *RANDOM,
 }
 _BOUNDED_BY_INPUT = {"NonZero", "Compress", "Unique", "Split"}  # inference may not know their sizes
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
@@ -24,6 +24,7 @@ Dim: TypeAlias = int | str | None  # a size, the name of an open dimension, or u
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 FP16_MAX = 65504.0
+RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 _OPEN_DIMS = frozenset((str, type(None)))
 
 active_builder: ContextVar[Builder] = ContextVar("active_builder")
@@ -284,3 +285,21 @@ class Graph:
                 needed.update(node.reads)
                 kept.append(node)
         return self.with_nodes(kept[::-1])
+
+
+def substitute(node: Node, mapping: Mapping[Tensor, Tensor]) -> Node:
+    """The node with tensors replaced, in its subgraphs too. It is the same object if it has none of them."""
+    if not any(tensor in mapping for tensor in (*node.reads, *node.writes)):
+        return node
+
+    def swap(tensors: list[Tensor]) -> list[Tensor]:
+        return [mapping.get(tensor, tensor) for tensor in tensors]
+
+    def inside(graph: Graph) -> Graph:
+        return Graph(
+            [substitute(inner, mapping) for inner in graph.nodes], graph.inputs, swap(graph.outputs), graph.source
+        )
+
+    attrs = {name: inside(value) if isinstance(value, Graph) else value for name, value in node.attrs.items()}
+    members = tuple(substitute(member, mapping) for member in node.members)
+    return replace(node, inputs=swap(node.inputs), outputs=swap(node.outputs), attrs=attrs, members=members)

@@ -6,7 +6,7 @@ import numpy as np
 
 from operators.base import Builder, Case, Decomposition, Input, Node, Tensor, floats, require, weights
 from operators.dla.lowering import Lowering
-from operators.terms import wide
+from operators.terms import scale_and_shift
 from operators.views.elementwise import combine, each
 from operators.views.layers import Layers
 from operators.views.value import Value
@@ -75,9 +75,8 @@ class BatchNormalization(Decomposition):
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         require(not node.get("training_mode") and len(node.writes) == 1, "it is in training mode")
         x = node.inputs[0]
-        scale, shift, mean, variance = (wide(p).reshape(-1, *[1] * (x.rank - 2)) for p in node.inputs[1:])
-        scale = scale / np.sqrt(variance + node["epsilon"])
-        return b.op("Add", x * scale, shift - mean * scale)
+        scale, shift = (vector.reshape(-1, *[1] * (x.rank - 2)) for vector in scale_and_shift(node))
+        return b.op("Add", x * scale, shift)
 
 
 class PRelu(Decomposition):

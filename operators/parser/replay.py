@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from operators import registry
 from operators.base import Builder, Decline, Decomposition, Graph, Node, Serves, Tensor, bounds
 from operators.base.bodies import instantiate
+from operators.base.graph import substitute
 from operators.base.simplify import Simplifier
-from operators.parser.values import Held, substitute
+from operators.parser.values import Held
 
 _STARTS_SEQUENCE = ("Optional", "SequenceConstruct", "SequenceEmpty", "SplitToSequence")
 

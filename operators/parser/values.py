@@ -1,9 +1,8 @@
 """Values of types that TensorRT lacks, held as tensors that it has."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from operators.base import Graph, Node, Tensor
+from operators.base import Tensor
 
 # Operators whose results are copies of elements of their first operand, or of any operand of its type.
 MOVES_DATA = (
@@ -25,21 +24,3 @@ class Items(Held):
 
 class Widened(Held):
     """Narrow integers, whose one part holds the same values as floats."""
-
-
-def substitute(node: Node, mapping: Mapping[Tensor, Tensor]) -> Node:
-    """The node with tensors replaced, in its subgraphs too. It is the same object if it has none of them."""
-    if not any(tensor in mapping for tensor in (*node.reads, *node.writes)):
-        return node
-
-    def swap(tensors: list[Tensor]) -> list[Tensor]:
-        return [mapping.get(tensor, tensor) for tensor in tensors]
-
-    def inside(graph: Graph) -> Graph:
-        return Graph(
-            [substitute(inner, mapping) for inner in graph.nodes], graph.inputs, swap(graph.outputs), graph.source
-        )
-
-    attrs = {name: inside(value) if isinstance(value, Graph) else value for name, value in node.attrs.items()}
-    members = tuple(substitute(member, mapping) for member in node.members)
-    return replace(node, inputs=swap(node.inputs), outputs=swap(node.outputs), attrs=attrs, members=members)

@@ -10,7 +10,7 @@ import numpy as np
 
 from operators.base import ABSENT, Array, Node, Tensor
 from operators.base.graph import FP16_MAX
-from operators.terms import FP16_NORMAL, wide
+from operators.terms import FP16_NORMAL, scale_and_shift, wide
 
 _HEADROOM = 16  # a channel's largest weight stays this far above FP16's subnormals, so that the rest keep some digits
 
@@ -27,7 +27,7 @@ def fused(first: Node, second: Node) -> Node | None:
 
 
 def _two_scales(first: Node, second: Node) -> Node | None:
-    (scale, shift), (then_scale, then_shift) = _scale_and_shift(first), _scale_and_shift(second)
+    (scale, shift), (then_scale, then_shift) = scale_and_shift(first), scale_and_shift(second)
     product, total = scale * then_scale, shift * then_scale + then_shift
     if not _is_safe(product, total, scale, then_scale):
         return None
@@ -36,7 +36,7 @@ def _two_scales(first: Node, second: Node) -> Node | None:
 
 
 def _conv_then_scale(conv: Node, then: Node) -> Node | None:
-    (scale, shift), weights = _scale_and_shift(then), wide(conv.inputs[1])
+    (scale, shift), weights = scale_and_shift(then), wide(conv.inputs[1])
     if conv.op == "ConvTranspose" and conv["group"] != 1:
         return None
     outputs = int(conv.op == "ConvTranspose")
@@ -48,7 +48,7 @@ def _conv_then_scale(conv: Node, then: Node) -> Node | None:
 
 
 def _scale_then_conv(first: Node, conv: Node) -> Node | None:
-    (scale, shift), weights, groups = _scale_and_shift(first), wide(conv.inputs[1]), conv["group"]
+    (scale, shift), weights, groups = scale_and_shift(first), wide(conv.inputs[1]), conv["group"]
     if weights.ndim != 4 or (shift.any() and _is_padded(conv)):  # the padding would be shifted too
         return None
     if _padding_of(conv) is not None:  # as it is, it may yet vanish into the next Conv
@@ -125,12 +125,6 @@ def _merged(first: Node, second: Node, heir: Node, constants: tuple[Array, ...],
     origin = replace(origins[0], operators=operators)
     source = None if attrs else heir.source
     return replace(heir, inputs=inputs, outputs=second.outputs, attrs=heir.attrs | attrs, source=source, origin=origin)
-
-
-def _scale_and_shift(node: Node) -> tuple[Array, Array]:
-    scale, shift, mean, variance = map(wide, node.inputs[1:])
-    scale = scale / np.sqrt(variance + node["epsilon"])
-    return scale, shift - mean * scale
 
 
 def _bias(conv: Node) -> Array:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from operators.base import Array, Limits, Tensor, require
+from operators.base.limits import ceil_div
 from operators.views.layers import Layers
 from operators.views.layout import C, W
 from operators.views.value import spans
@@ -76,7 +77,7 @@ def _bands(kernel: Kernel) -> list[tuple[range, range]]:
     if kernel.groups > 1 or count < _FEWEST_BANDS or np.count_nonzero(kernel.weights[0]) > ATOM:
         return []
     bands = []
-    for own in spans(outputs, -(-outputs // count)):
+    for own in spans(outputs, ceil_div(outputs, count)):
         read = np.flatnonzero(kernel.weights[own.start : own.stop].any((0, 2, 3)))
         bands.append((own, range(read[0], read[-1] + 1) if len(read) else range(1)))
     return bands if 2 * sum(len(own) * len(read) for own, read in bands) < outputs * inputs else []

@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from operators.base import Tensor, require
+from operators.base.limits import ceil_div
 from operators.views.convolve import convolve
 from operators.views.elementwise import combine
 from operators.views.frame import frame_for
@@ -88,7 +89,7 @@ def _blocks(layers: Layers, x: Tensor, rows: int, columns: int, kind: Kind) -> T
             taps = size if size <= layers.limits.conv_kernel else largest_divisor(size, layers.limits.conv_stride)
             if taps == 1:  # zeros fill up the last block of a whole axis; blocks side by side need one long kernel
                 taps = layers.limits.conv_stride if size == x.dims[axis] else size
-            rest = -(-size // taps)
+            rest = ceil_div(size, taps)
             window = Window(taps, taps, after=-size % taps)
             weights = np.full(taps, rest / size if kind == "mean" else 1)
             x, size = convolve(layers, x, Kernel.depthwise(x.dims[C], weights, along(axis, window))), rest

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from operators.base.graph import Shape, Tensor
+from operators.base.limits import ceil_div
 from operators.views.layout import Layout
 
 
@@ -63,5 +64,5 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 
 def spans(length: int, longest: int) -> list[range]:
     """A length cut into the fewest even stretches of at most `longest`."""
-    count = -(-length // longest)
+    count = ceil_div(length, longest)
     return [range(length * k // count, length * (k + 1) // count) for k in range(count)]

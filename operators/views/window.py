@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from operators.base import Node, require
+from operators.base.limits import ceil_div
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def windows_of(node: Node, kernel: Sequence[int]) -> list[Window]:
         return windows
     same = []
     for window, length in zip(windows, node.inputs[0].dims[2:], strict=True):
-        total = (-(-length // window.stride) - 1) * window.stride + window.extent - length
+        total = (ceil_div(length, window.stride) - 1) * window.stride + window.extent - length
         require(total >= -1, "runtimes disagree on `auto_pad` where the stride is past the window")
         total = max(total, 0)
         before = total // 2 if mode == "SAME_UPPER" else total - total // 2

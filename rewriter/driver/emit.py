@@ -9,9 +9,8 @@ from dataclasses import dataclass, field, replace
 from operators import registry
 from operators.base import Decline, Decomposition, Graph, Node, Operator, Origin, Serves, Tensor, bounds, require
 from operators.base.evaluate import evaluate
-from operators.base.graph import FLOATS
+from operators.base.graph import FLOATS, substitute
 from operators.dla.lowering import Lowering
-from operators.parser.values import substitute
 from operators.views.layers import Entry, Layers
 from operators.views.layout import N
 from operators.views.leave import leave

@@ -12,10 +12,11 @@ from operators import registry
 from operators.base import ABSENT, Decline, Decomposition, Graph, Node, Origin, Serves, Tensor, require
 from operators.base.builder import OPSET
 from operators.base.evaluate import evaluate
+from operators.base.graph import substitute
 from operators.base.inference import infer
 from operators.base.simplify import simplify
 from operators.parser.narrow import CARRIERS
-from operators.parser.values import Held, Items, substitute
+from operators.parser.values import Held, Items
 from rewriter.driver.expand import Expansion, expand, origin_of
 from rewriter.driver.policy import Outcome, Policy
 from rewriter.model import opsets

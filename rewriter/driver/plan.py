@@ -10,6 +10,7 @@ from operators import registry
 from operators.base import Decline, Graph, Node, Serves, Tensor
 from rewriter.driver.emit import Emission
 from rewriter.driver.policy import Policy
+from rewriter.groups import Groups
 from rewriter.targets import work
 from rewriter.targets.placement import MOVES, Placement, past_the_limit
 
@@ -81,15 +82,8 @@ class _Regions:
 
     def __init__(self, graph: Graph, staying: list[Node], before: Placement) -> None:
         self.all = _connected(graph, {node for node in staying if before.device[node] != "dla"})
-        self._after_gpu, self._before_gpu = _reached(graph, {node for node in staying if before.device[node] == "gpu"})
-        self._consumers, self._results = graph.consumers(), set(graph.outputs)
-
-    def is_island(self, region: list[Node]) -> bool:
-        inside, written = set(region), {y for node in region for y in node.writes}
-        entering = {x for node in region for x in node.reads} - written
-        leaving = {y for y in written if y in self._results or not inside.issuperset(self._consumers.get(y, ()))}
-        is_between = bool(entering & self._after_gpu and leaving & self._before_gpu)
-        return is_between and work.is_small_island(region, entering | leaving)
+        after_gpu, before_gpu = _reached(graph, {node for node in staying if before.device[node] == "gpu"})
+        self.is_island = work.island_test(graph, after_gpu, before_gpu)
 
 
 def _with_members(reasons: dict[Node, str], before: Placement) -> dict[Node, str]:
@@ -116,23 +110,13 @@ def _reached(graph: Graph, computing: set[Node]) -> tuple[set[Tensor], set[Tenso
 
 def _connected(graph: Graph, off_dla: set[Node]) -> list[list[Node]]:
     """Connected nodes with the same number of trips to the GPU behind them: what could be one loadable."""
-    producers, trips, leader = graph.producers(), dict[Node, int](), dict[Node, Node]()
-
-    def leader_of(node: Node) -> Node:
-        while leader[node] is not node:
-            leader[node] = leader[leader[node]]
-            node = leader[node]
-        return node
-
+    producers, trips, groups = graph.producers(), dict[Node, int](), Groups[Node]()
     for node in graph.nodes:
         sources = [producers[x] for x in node.reads if x in producers]
         trips[node] = max((trips[s] + (node in off_dla and s not in off_dla) for s in sources), default=0)
         if node not in off_dla:
-            leader[node] = node
-            for source in sources:
-                if source not in off_dla and trips[source] == trips[node]:
-                    leader[leader_of(source)] = leader_of(node)
+            groups.join([node, *(s for s in sources if s not in off_dla and trips[s] == trips[node])])
     regions: dict[Node, list[Node]] = {}
-    for node in leader:
-        regions.setdefault(leader_of(node), []).append(node)
+    for node in groups.members():
+        regions.setdefault(groups.leader(node), []).append(node)
     return list(regions.values())

@@ -17,7 +17,7 @@ from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement, place
 from rewriter.targets.tensorrt import TensorRtTarget
 
-_MOST_ROUNDS = 8  # a guard: no model is known to need more than three
+_MOST_ROUNDS = 8  # only a guard, since each round that is kept lowers the cost
 _CARRIES_DATA = "it carries data between DLA and a layer on the GPU"
 
 

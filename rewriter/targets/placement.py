@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from operators.base import Graph, Node, Tensor
+from operators.base.graph import RANDOM
 from rewriter.targets import work
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.verdict import Verdict
@@ -12,7 +13,6 @@ from rewriter.targets.verdict import Verdict
 Device: TypeAlias = Literal["dla", "gpu", "edge", "constant"]
 
 MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose", "Cast", "Concat", "Slice", "Split")
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 SMALL_ISLAND = "DLA takes it, but it would be a small island between GPU layers"
 PAST_THE_LIMIT = "DLA takes it, but a core holds only {limit} loadables, and others do more work"
@@ -80,7 +80,7 @@ def constant_nodes(graph: Graph) -> set[Node]:
     known: set[Tensor] = set()
     for node in graph.nodes:
         fixed = all(tensor.data is not None or tensor in known for tensor in node.reads)
-        if (fixed and not node.is_op(*_RANDOM)) or (node.is_op("Shape", "Size") and node.inputs[0].is_static):
+        if (fixed and not node.is_op(*RANDOM)) or (node.is_op("Shape", "Size") and node.inputs[0].is_static):
             found.add(node)
             known.update(node.outputs)
     return found
@@ -147,15 +147,7 @@ def _worth_pinning(graph: Graph, device: dict[Node, Device], limit: int) -> dict
     computing = [node for node, where in device.items() if where == "gpu"]
     from_gpu = {tensor for node in computing for tensor in node.writes}
     to_gpu = {tensor for node in computing for tensor in node.reads}
-    consumers, results = graph.consumers(), set(graph.outputs)
-
-    def is_stranded(piece: list[Node]) -> bool:
-        inside = set(piece)
-        written = {tensor for node in piece for tensor in node.writes}
-        entering = {tensor for node in piece for tensor in node.reads} - written
-        leaving = {x for x in written if x in results or not inside.issuperset(consumers.get(x, ()))}
-        return bool(entering & from_gpu and leaving & to_gpu) and work.is_small_island(piece, entering | leaving)
-
+    is_stranded = work.island_test(graph, from_gpu, to_gpu)
     reasons = {node: SMALL_ISLAND for piece in _loadables(device) if is_stranded(piece) for node in piece}
     while len(pieces := _loadables(_moved_to_gpu(device, reasons))) > limit:
         pieces.sort(key=lambda piece: sum(map(work.operations, piece)), reverse=True)

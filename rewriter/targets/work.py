@@ -1,9 +1,9 @@
 """How much a layer computes, and when that is too little to be worth a trip to DLA."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from operators.base import Decline, Node, Tensor
+from operators.base import Decline, Graph, Node, Tensor
 
 # Every value that crosses between the GPU and DLA is written out, reformatted and read back.
 _OPERATIONS_PER_CROSSING_VALUE = 8
@@ -45,6 +45,19 @@ def operations(node: Node) -> int:
     if node.members:
         return sum(map(operations, node.members))
     return macs(node) or _values(node.writes)
+
+
+def island_test(graph: Graph, from_gpu: set[Tensor], to_gpu: set[Tensor]) -> Callable[[list[Node]], bool]:
+    """Tells whether some of the graph's nodes are a small island between those two sets of tensors."""
+    consumers, results = graph.consumers(), set(graph.outputs)
+
+    def is_island(nodes: list[Node]) -> bool:
+        inside, written = set(nodes), {y for node in nodes for y in node.writes}
+        entering = {x for node in nodes for x in node.reads} - written
+        leaving = {y for y in written if y in results or not inside.issuperset(consumers.get(y, ()))}
+        return bool(entering & from_gpu and leaving & to_gpu) and is_small_island(nodes, entering | leaving)
+
+    return is_island
 
 
 def is_small_island(nodes: Iterable[Node], crossing: Iterable[Tensor]) -> bool:

@@ -6,15 +6,12 @@ from functools import cache
 
 from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper, numpy_helper
 
+from operators.base.graph import RANDOM
 from operators.base.reader import standard_domain
 from rewriter.model.load import ModelFile
 from rewriter.model.protos import all_nodes
 from rewriter.verify import probe
 from rewriter.verify.runners import UNKNOWN_OPERATOR, LoadError, open_runner
-
-RANDOM = frozenset(
-    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
-)
 
 
 @dataclass(frozen=True)

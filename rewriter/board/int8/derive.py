@@ -7,6 +7,7 @@ import numpy as np
 
 from operators.base import Bounds, Graph, Node, Tensor, bounds
 from operators.base.graph import FLOATS
+from operators.terms import scale_and_shift, wide
 
 REARRANGES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose", "Cast")
 _RECTIFIES = ("Relu", "Clip")
@@ -128,11 +129,10 @@ def _bound(node: Node, reaches: Reaches) -> float:
 
 def _gain_and_offset(node: Node) -> tuple[np.ndarray, np.ndarray | float]:
     """For each output channel, the most by which the layer can multiply a reach, and what it adds."""
-    weights, *rest = (tensor.array.astype(np.float64) for tensor in node.reads[1:])
     if node.op == "BatchNormalization":
-        shift, mean, variance = rest
-        factor = weights / np.sqrt(variance + node["epsilon"])
-        return np.abs(factor), shift - mean * factor
+        scale, shift = scale_and_shift(node)
+        return np.abs(scale), shift
+    weights, *rest = map(wide, node.reads[1:])
     size = np.abs(weights)
     if node.op == "Conv":
         return size.reshape(len(size), -1).sum(1), rest[0] if rest else 0.0

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from operators.base import Graph, Node, Tensor
 from operators.registry import all_operators
 from rewriter.board.int8.derive import REARRANGES, Reaches, is_learned
+from rewriter.groups import Groups
 from rewriter.targets.dla_rules import ELEMENTWISE
 from rewriter.targets.placement import Placement
 
@@ -50,7 +51,7 @@ def _decoding(graph: Graph, consumers: Mapping[Tensor, list[Node]]) -> Iterator[
             tail.add(node)
     if len(tail) == len(graph.nodes):
         return
-    groups = _Groups()
+    groups = Groups[Tensor]()
     private = {node: [*node.writes, *(x for x in node.reads if tail.issuperset(consumers[x]))] for node in tail}
     for node in filter(tail.__contains__, graph.nodes):
         groups.join([tensor for tensor in private[node] if not tensor.is_constant])
@@ -71,7 +72,7 @@ def share_scales(
     """
     own = {tensor: reaches.get(followers.get(tensor, tensor), reach) for tensor, reach in reaches.items()}
     spans = {tensor: (reach or float("inf"), reach) for tensor, reach in own.items()}  # a group's, at its leader
-    groups = _Groups()
+    groups = Groups[Tensor]()
     for node in graph.nodes:
         tied = [tensor for tensor in dict.fromkeys(_tied(node, placement, followers)) if tensor in own]
         if not tied:
@@ -94,25 +95,3 @@ def _tied(node: Node, placement: Placement, followers: Mapping[Tensor, Tensor]) 
     if node.is_op("MaxPool", "AveragePool", "Concat"):
         return *node.inputs, node.outputs[0]
     return node.inputs if node.is_op(*ELEMENTWISE) else ()
-
-
-class _Groups:
-    """Disjoint sets of tensors."""
-
-    def __init__(self) -> None:
-        self.parent: dict[Tensor, Tensor] = {}
-
-    def members(self) -> list[Tensor]:
-        return list(self.parent)
-
-    def leader(self, tensor: Tensor) -> Tensor:
-        while (parent := self.parent.setdefault(tensor, tensor)) is not tensor:
-            self.parent[tensor] = self.parent[parent]
-            tensor = self.parent[tensor]
-        return tensor
-
-    def join(self, tensors: list[Tensor]) -> Tensor:
-        first = self.leader(tensors[0])
-        for tensor in tensors[1:]:
-            self.parent[self.leader(tensor)] = first
-        return first

@@ -1,0 +1,29 @@
+"""Disjoint sets."""
+
+from collections.abc import Hashable, Sequence
+from typing import Generic, TypeVar
+
+Member = TypeVar("Member", bound=Hashable)
+
+
+class Groups(Generic[Member]):
+    """A member is in a group of its own from when it is first named until it is joined to others."""
+
+    def __init__(self) -> None:
+        self._parent: dict[Member, Member] = {}
+
+    def members(self) -> list[Member]:
+        """In the order in which they were first named."""
+        return list(self._parent)
+
+    def leader(self, member: Member) -> Member:
+        while (parent := self._parent.setdefault(member, member)) is not member:
+            self._parent[member] = self._parent[parent]
+            member = self._parent[member]
+        return member
+
+    def join(self, members: Sequence[Member]) -> Member:
+        first = self.leader(members[0])
+        for member in members[1:]:
+            self._parent[self.leader(member)] = first
+        return first
