@@ -1,1 +1,1 @@
-"""What equals what. Internal to onnx-rewrite: nothing here is public."""
+"""What equals what: the graph, and the operators that rebuild a node from others."""

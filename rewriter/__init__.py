@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rewriter.api import check, rewrite
     from rewriter.errors import CheckError, InputError
-    from rewriter.results import Report
+    from rewriter.results.report import Report
+    from rewriter.results.verification import Comparison
     from rewriter.verify.comparison import compare
-    from rewriter.verify.results import Comparison
 
 __all__ = ["CheckError", "Comparison", "InputError", "Report", "check", "compare", "rewrite"]
 
 _HOMES = {
     "CheckError": "errors",
-    "Comparison": "verify.results",
+    "Comparison": "results.verification",
     "InputError": "errors",
-    "Report": "results",
+    "Report": "results.report",
     "check": "api",
     "compare": "verify.comparison",
     "rewrite": "api",

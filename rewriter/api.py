@@ -6,15 +6,15 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from rewriter import checks
 from rewriter.errors import CheckError, InputError
 from rewriter.model.export import to_proto
-from rewriter.model.save import check_writable, data_path, save
+from rewriter.model.save import check_writable, data_path, refuse_reuse, save
 from rewriter.model.weights import self_contained
-from rewriter.pipeline import Request, StrPath, plan, progress
-from rewriter.report.files import refuse_reuse, rendered, report_paths, write_reports
-from rewriter.results import Report
-from rewriter.verify.inputs import InputSource
+from rewriter.pipeline import checks
+from rewriter.pipeline.plan import Request, StrPath, plan, progress
+from rewriter.report.files import rendered, report_paths, write_reports
+from rewriter.results.report import Report
+from rewriter.runtime.feeds import InputSource
 
 
 def rewrite(

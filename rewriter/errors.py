@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rewriter.results import Report
+    from rewriter.results.report import Report
 
 
 class InputError(Exception):

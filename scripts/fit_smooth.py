@@ -1,4 +1,4 @@
-"""Fit the polynomials of the smooth activations, and write them to operators/fitted.py."""
+"""Fit the polynomials of the smooth activations, and write them to operators/decompositions/fitted.py."""
 
 import math
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from operators import fitted
-from operators.base import Array
+from operators.decompositions import fitted
+from operators.ir import Array
 
 GELU_REACH = 6
 ERF_REACH = 4

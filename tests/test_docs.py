@@ -1,19 +1,18 @@
 """The docs say what the product does."""
 
 import re
-from pathlib import Path
 
 import click
 import onnx
 import operator_table
 import pytest
 from example import example
+from helpers import ROOT
 
 from operators import registry
 from rewriter.cli import rewrite
 from rewriter.selftest import run_case
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -2,9 +2,10 @@
 
 from operators.base.builder import Builder
 from operators.base.case import Case, Input, floats, ints, weights
-from operators.base.graph import ABSENT, Array, Bounds, Decline, Graph, Node, Origin, Shape, Tensor, require
 from operators.base.limits import Limits
 from operators.base.operator import Approximation, Decomposition, Operator, Serves
+from operators.ir import Decline, require
+from operators.ir.graph import ABSENT, Array, Bounds, Graph, Node, Origin, Shape, Tensor
 
 __all__ = [
     "ABSENT",

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from operators.base import schemas
-from operators.base.bounds import propagate
-from operators.base.evaluate import evaluate
-from operators.base.graph import ABSENT, Array, Node, Tensor, active_builder
-from operators.base.inference import infer
-
-Operand: TypeAlias = Tensor | Array | np.generic | float | Sequence[float] | None
+from operators.ir import schemas
+from operators.ir.bounds import propagate
+from operators.ir.evaluate import evaluate
+from operators.ir.graph import ABSENT, Array, Node, Operand, Tensor, active_builder
+from operators.ir.inference import infer
 
 OPSET = 17
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from operators.base.graph import Array, Shape
+from operators.ir.graph import Array, Shape
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+from operators.ir.integers import ceil_div
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from operators.base.builder import Builder
 from operators.base.case import Case
-from operators.base.graph import Node, Tensor
+from operators.ir.graph import Node, Tensor
 
 
 class Serves(Flag):

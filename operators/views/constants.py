@@ -8,8 +8,8 @@ from contextlib import suppress
 import numpy as np
 
 from operators.base import Array, Decline, Tensor, require
-from operators.base.graph import FP16_MAX
-from operators.base.limits import ceil_div
+from operators.ir.graph import FP16_MAX
+from operators.ir.integers import ceil_div
 from operators.views import stored
 from operators.views.convolve import deconvolve
 from operators.views.kernel import Kernel, apply

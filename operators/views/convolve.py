@@ -7,12 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from operators.base import Array, Tensor, require
+from operators.ir.integers import largest_divisor
+from operators.ir.window import Window, attributes
 from operators.views import stored
 from operators.views.kernel import Kernel, apply, channel_run, most_channels
 from operators.views.layers import Layers
 from operators.views.layout import C, H, W
 from operators.views.value import spans
-from operators.views.window import Window, attributes, largest_divisor
 
 
 def convolve(layers: Layers, x: Tensor, kernel: Kernel) -> Tensor:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from operators.base import Array, Shape, Tensor, require
+from operators.ir.integers import largest_divisor
 from operators.views.layers import Layers
 from operators.views.layout import C, Factor, H, Layout, N, W
 from operators.views.value import View
-from operators.views.window import largest_divisor
 
 
 class Slot(NamedTuple):

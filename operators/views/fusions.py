@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from operators.base import ABSENT, Array, Node, Tensor
-from operators.base.graph import FP16_MAX
-from operators.terms import FP16_NORMAL, scale_and_shift, wide
+from operators.base.terms import FP16_NORMAL, scale_and_shift, wide
+from operators.ir.graph import FP16_MAX
 
 _HEADROOM = 16  # a channel's largest weight stays this far above FP16's subnormals, so that the rest keep some digits
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from operators.base import Array, Limits, Tensor, require
-from operators.base.limits import ceil_div
+from operators.ir.integers import ceil_div
+from operators.ir.window import Window, attributes
 from operators.views.layers import Layers
 from operators.views.layout import C, W
 from operators.views.value import spans
-from operators.views.window import Window, attributes
 
 ATOM = 16  # the buffer holds channels in groups of this many, so fewer save nothing
 _FEWEST_BANDS, _MOST_BANDS = 4, 32

@@ -11,8 +11,8 @@ from onnx import TensorProto
 
 from operators.base import Array, Decline, Limits, Node, Origin, Shape, Tensor, require
 from operators.base.builder import integers
-from operators.base.graph import ABSENT, FLOATS
-from operators.base.inference import infer
+from operators.ir.graph import ABSENT, FLOATS
+from operators.ir.inference import infer
 from operators.views.layout import C
 from operators.views.value import Value, View
 

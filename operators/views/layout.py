@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from operators.base.graph import Array, Shape
+from operators.ir.graph import Array, Shape
 
 N, C, H, W = range(4)
 

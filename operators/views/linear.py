@@ -7,6 +7,7 @@ import functools
 import numpy as np
 
 from operators.base import Array, Tensor
+from operators.ir.window import Window
 from operators.views import stored
 from operators.views.convolve import convolve
 from operators.views.elementwise import combine
@@ -16,7 +17,6 @@ from operators.views.layers import Layers
 from operators.views.layout import C, H, W, is_identity
 from operators.views.moves import by_pieces, store, take, whole
 from operators.views.value import Pieces, Value, View, pieces, spans
-from operators.views.window import Window
 
 _WIDEST_MAP = 128  # as a kernel, it takes a Conv for every 32 by 32
 _FEW_PIECES = 4  # more are joined first, so that DLA holds the weights once

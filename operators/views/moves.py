@@ -11,6 +11,7 @@ import numpy as np
 
 from operators.base import Array, Shape, Tensor, require
 from operators.base.builder import integers
+from operators.ir.integers import largest_divisor
 from operators.views import stored
 from operators.views.constants import filled, with_constant
 from operators.views.frame import Frame, frame_for
@@ -19,7 +20,6 @@ from operators.views.layout import C, Digit, H, N, W, is_identity, runs
 from operators.views.realise import realise, realise_loosely, strided
 from operators.views.shuffle import shuffle, shuffle_freely
 from operators.views.value import Pieces, Value, View, pieces, resized, spans
-from operators.views.window import largest_divisor
 
 Operand: TypeAlias = View | Pieces | Array  # a constant has the rank of the values beside it
 

@@ -11,7 +11,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from operators.base import Tensor, require
-from operators.base.limits import ceil_div
+from operators.ir.integers import ceil_div, largest_divisor
+from operators.ir.window import Window, along, attributes
 from operators.views.convolve import convolve
 from operators.views.elementwise import combine
 from operators.views.frame import frame_for
@@ -21,7 +22,6 @@ from operators.views.layout import C, H, N, W
 from operators.views.linear import linear
 from operators.views.moves import reshape, settle, short_enough, store, take, transpose, whole
 from operators.views.value import Pieces, Value, View
-from operators.views.window import Window, along, attributes, largest_divisor
 
 Kind: TypeAlias = Literal["sum", "mean", "max"]
 

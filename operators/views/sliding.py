@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from operators.ir.window import Window
 from operators.views.layers import Layers
 from operators.views.layout import H, W
 from operators.views.moves import take, whole
 from operators.views.value import Value, View, pieces, spans
-from operators.views.window import Window
 
 Windows = Mapping[int, Window]  # by the axis along which each slides
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from operators.base import Array, Tensor, require
-from operators.base.limits import ceil_div
+from operators.ir.integers import ceil_div, largest_divisor
+from operators.ir.window import Window, along, attributes
 from operators.views.kernel import ATOM, Kernel, apply, channel_run, fits, pick_channels
 from operators.views.layers import BATCH_IS_FIXED, Layers
 from operators.views.layout import C, H, N, W, is_identity, leading, runs
-from operators.views.window import Window, along, attributes, largest_divisor
 
 _FEW_RUNS = 12  # of rows: up to here, each is cut out and padded on its own
 _SHORTEST_RUN = 4  # on average; shorter ones are left to a one-hot Conv, which often folds into its neighbour

@@ -6,8 +6,8 @@ import itertools
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from operators.base.graph import Shape, Tensor
-from operators.base.limits import ceil_div
+from operators.ir.graph import Shape, Tensor
+from operators.ir.integers import ceil_div
 from operators.views.layout import Layout
 
 

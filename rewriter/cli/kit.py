@@ -12,7 +12,7 @@ import click
 from rewriter.cli import compare, options
 
 if TYPE_CHECKING:
-    from rewriter.verify.kit import KitCase
+    from rewriter.trtexec.kit import KitCase
 
 
 @click.group(short_help="Test models on a board that has only trtexec.")
@@ -38,9 +38,10 @@ def write(
     seed: int,
 ) -> None:
     """Write FOLDER with the models, their inputs and run.sh. B runs on the board, and A is the truth."""
-    from rewriter.report.console import counted, printable
+    from rewriter.phrases import counted
+    from rewriter.report.console import printable
+    from rewriter.trtexec.kit import case_of, write_kit
     from rewriter.verify.comparison import prepare_pair
-    from rewriter.verify.kit import case_of, write_kit
 
     if selftest and (input_shapes or load_inputs or seed):
         raise click.UsageError("The self-tests bring their own inputs.")
@@ -65,8 +66,8 @@ def judge(folder: Path, atol: float | None, rtol: float | None, reports: tuple[P
     """Compare FOLDER/results with ONNX Runtime's outputs. Exit 1 unless every case ran and agrees."""
     from rewriter.report.comparison import show_cases, show_comparison
     from rewriter.report.files import report_paths, write_reports
+    from rewriter.trtexec.kit import judge_kit, merged
     from rewriter.verify.comparison import fixed_tolerance
-    from rewriter.verify.kit import judge_kit, merged
 
     report_paths(reports)
     results = judge_kit(folder, fixed_tolerance(atol, rtol))
@@ -87,7 +88,7 @@ def _selftest_cases(names: Sequence[str], device: str | None) -> Iterator[KitCas
     from rewriter.model.load import load
     from rewriter.report.catalogue import select_operators
     from rewriter.selftest import cases_of, run_case
-    from rewriter.verify.kit import KitCase, is_runnable
+    from rewriter.trtexec.kit import KitCase, is_runnable
     from rewriter.verify.pair import Pair
 
     for operator in select_operators(names):

@@ -20,10 +20,10 @@ def command(log: Path, model: Path | None, reports: tuple[Path, ...], **settings
 
     The TensorRT version and the input shapes come from the log, unless they are given.
     """
-    from rewriter.board.log_review import review
-    from rewriter.board.log_summary import show_log
     from rewriter.model.save import write_atomically
+    from rewriter.report.build_log import show_log
     from rewriter.report.files import report_paths, to_json
+    from rewriter.trtexec.log_review import review
 
     for path in reports:
         if path.suffix.lower() != ".json":

@@ -17,8 +17,9 @@ def command(names: tuple[str, ...], save: Path | None) -> None:
 
     It must be valid, keep the interface and the numbers, hold no refused layer, and not change when rewritten again.
     """
+    from rewriter.phrases import counted
     from rewriter.report.catalogue import select_operators
-    from rewriter.report.console import counted, printable
+    from rewriter.report.console import printable
     from rewriter.selftest import cases_of, run_case
 
     operators = select_operators(names)

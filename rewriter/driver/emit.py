@@ -7,10 +7,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from operators import registry
-from operators.base import Decline, Decomposition, Graph, Node, Operator, Origin, Serves, Tensor, bounds, require
-from operators.base.evaluate import evaluate
-from operators.base.graph import FLOATS, substitute
-from operators.dla.lowering import Lowering
+from operators.base import Decomposition, Operator, Serves
+from operators.ir import Decline, Graph, Node, Origin, Tensor, bounds, require
+from operators.ir.evaluate import evaluate
+from operators.ir.graph import FLOATS, substitute
+from operators.lowerings.lowering import Lowering
 from operators.views.layers import Entry, Layers
 from operators.views.layout import N
 from operators.views.leave import leave

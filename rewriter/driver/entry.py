@@ -1,6 +1,6 @@
 """Looks ahead, so that a tensor enters DLA in the layout that later layers will want."""
 
-from operators.base import Graph, Node, Shape
+from operators.ir import Graph, Node, Shape
 from operators.views.layers import Entry
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from operators.base import ABSENT, Builder, Decomposition, Node, Operator, Origin, Tensor, require
+from operators.base import Builder, Decomposition, Operator
+from operators.ir import ABSENT, Node, Origin, Tensor, require
 
 _DEEPEST = 24
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from operators.base import Graph, Node, Tensor
+from operators.ir import Graph, Node, Tensor
 from operators.views.fusions import FUSED_OPS, fused
 from rewriter.driver.policy import Policy
 from rewriter.targets.dla import DlaTarget

@@ -9,14 +9,15 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from operators import registry
-from operators.base import ABSENT, Decline, Decomposition, Graph, Node, Origin, Serves, Tensor, require
+from operators.base import Decomposition, Serves
 from operators.base.builder import OPSET
-from operators.base.evaluate import evaluate
-from operators.base.graph import substitute
-from operators.base.inference import infer
-from operators.base.simplify import simplify
-from operators.parser.narrow import CARRIERS
-from operators.parser.values import Held, Items
+from operators.ir import ABSENT, Decline, Graph, Node, Origin, Tensor, require
+from operators.ir.evaluate import evaluate
+from operators.ir.graph import substitute
+from operators.ir.inference import infer
+from operators.ir.simplify import simplify
+from operators.tensorrt.narrow import CARRIERS
+from operators.tensorrt.values import Held, Items
 from rewriter.driver.expand import Expansion, expand, origin_of
 from rewriter.driver.policy import Outcome, Policy
 from rewriter.model import opsets

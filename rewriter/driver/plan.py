@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from operators import registry
-from operators.base import Decline, Graph, Node, Serves, Tensor
+from operators.base import Serves
+from operators.ir import Decline, Graph, Node, Tensor
 from rewriter.driver.emit import Emission
 from rewriter.driver.policy import Policy
 from rewriter.groups import Groups

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from operators.base import Graph, Node, Operator, Tensor, require
+from operators.base import Operator
+from operators.ir import Graph, Node, Tensor, require
 
 
 @dataclass(frozen=True)

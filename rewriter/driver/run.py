@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from operators.base import Graph, Node, Tensor
+from operators.ir import Graph, Node, Tensor
 from operators.views.layers import Entry
 from rewriter.driver.emit import emit
 from rewriter.driver.entry import entry_for

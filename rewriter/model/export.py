@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from operators.base import Graph, Node, Tensor, schemas
-from operators.base.inference import shape_of
-from operators.base.reader import standard_domain, versions
+from operators.ir import Graph, Node, Tensor, schemas
+from operators.ir.inference import shape_of
+from operators.ir.reader import standard_domain, versions
 from rewriter.model.file import Model, ModelFile
 from rewriter.model.names import assign_names
 from rewriter.model.protos import FunctionKey, all_nodes, callee, copy_fields, functions_of

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 
-from operators.base import Graph
+from operators.ir import Graph
 
 
 @dataclass(frozen=True, eq=False)

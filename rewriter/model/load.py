@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from operators.base.bodies import subgraph_protos
+from operators.ir.bodies import subgraph_protos
 from rewriter.errors import InputError
 from rewriter.model import validate
 from rewriter.model.diagnose import diagnose

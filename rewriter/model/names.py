@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from operators.base import Graph, Node, Tensor
+from operators.ir import Graph, Node, Tensor
 from rewriter.model.scopes import constants_by_graph
 
 

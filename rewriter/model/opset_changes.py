@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from onnx import TensorProto
 
-from operators.base import Builder, Tensor, schemas
-from operators.base.lenience import POOLS, without_late_windows
+from operators.base import Builder
+from operators.ir import Tensor, schemas
+from operators.ir.runtime_quirks import POOLS, without_late_windows
 from rewriter.model import opset_resize
 from rewriter.model.opset_draft import Draft
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto
 
-from operators.base import ABSENT, Builder, Node, Tensor, require, schemas
+from operators.base import Builder
+from operators.ir import ABSENT, Node, Tensor, require, schemas
 
 _LISTS = (AttributeProto.INTS, AttributeProto.FLOATS)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from operators.base import ABSENT, Tensor
+from operators.ir import ABSENT, Tensor
 from rewriter.model.opset_draft import Draft
 
 

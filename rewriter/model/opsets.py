@@ -8,8 +8,8 @@ import onnx
 from onnx import TensorProto
 from onnx.defs import OpSchema
 
-from operators.base import ABSENT, Decline, Graph, Node, Tensor, require, schemas
-from operators.base.inference import infer
+from operators.ir import ABSENT, Decline, Graph, Node, Tensor, require, schemas
+from operators.ir.inference import infer
 from rewriter.model.opset_changes import CHANGES, NEWEST_REVIEWED, RETIRED
 from rewriter.model.opset_draft import Draft
 from rewriter.model.protos import copy_fields

@@ -8,11 +8,12 @@ from dataclasses import replace
 import onnx
 
 from operators import registry
-from operators.base import ABSENT, Builder, Decline, Decomposition, Graph, Node, Serves, Tensor
-from operators.base.bodies import function_body
+from operators.base import Builder, Decomposition, Serves
 from operators.base.builder import OPSET
-from operators.base.reader import Reader, versions
-from operators.base.simplify import InvalidNodeError, Simplifier
+from operators.ir import ABSENT, Decline, Graph, Node, Tensor
+from operators.ir.bodies import function_body
+from operators.ir.reader import Reader, versions
+from operators.ir.simplify import InvalidNodeError, Simplifier
 from rewriter.errors import InputError
 from rewriter.model import opsets, shapes
 from rewriter.model.export import value_info

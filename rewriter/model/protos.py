@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import AttributeProto
 
-from operators.base.bodies import subgraph_protos
+from operators.ir.bodies import subgraph_protos
 
 FunctionKey: TypeAlias = tuple[str, str, str]
 

@@ -9,6 +9,7 @@ import signal
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from os import PathLike
 from pathlib import Path
 
 import onnx
@@ -146,3 +147,9 @@ def _split(file: ModelFile, location: str) -> tuple[onnx.ModelProto, Iterator[by
             yield from Span.of(tensor, file.folder).chunks() if is_external(tensor) else [tensor.raw_data]
 
     return proto, chunks()
+
+
+def refuse_reuse(option: str, path: str | PathLike[str], spare: Iterable[object]) -> None:
+    """Refuse to write over one of the files in `spare`."""
+    if Path(path).resolve() in {Path(item).resolve() for item in spare if isinstance(item, str | PathLike)}:
+        raise InputError(f"{option} {path}: this run needs that file for something else. Choose another name.")

@@ -1,6 +1,6 @@
 """Decides in which graph each constant is written, so that none is written twice."""
 
-from operators.base import Graph, Tensor
+from operators.ir import Graph, Tensor
 from rewriter.model.weights import Weight
 
 

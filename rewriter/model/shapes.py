@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 
-from operators.base import Graph, Tensor
-from operators.base.graph import Dim
+from operators.ir import Graph, Tensor
+from operators.ir.graph import Dim
 from rewriter.errors import InputError
 
 _LARGEST = 2**31 - 1  # TensorRT's

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import onnx
 from onnx import AttributeProto, TensorProto
 
-from operators.base import schemas
-from operators.base.bodies import subgraph_protos
-from operators.base.reader import standard_domain, versions
+from operators.ir import schemas
+from operators.ir.bodies import subgraph_protos
+from operators.ir.reader import standard_domain, versions
 from rewriter.errors import InputError
 from rewriter.model.names import UniqueNames
 from rewriter.model.protos import FunctionKey, all_nodes, callee, functions_of

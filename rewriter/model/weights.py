@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from operators.base import Array
+from operators.ir import Array
 from rewriter.errors import InputError
 from rewriter.model.file import ModelFile
 from rewriter.model.protos import all_tensors

@@ -1,1 +1,1 @@
-"""report"""
+"""All that a user reads: terminal, JSON, HTML and JUnit."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from rich.table import Table
 
 from rewriter.report.console import console, text
-from rewriter.verify.results import Comparison
+from rewriter.results.verification import Comparison
 
 _MOST_ROWS = 20
 _STYLES = {"passed": "green", "failed": "red"}

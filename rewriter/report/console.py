@@ -57,7 +57,3 @@ def printable(value: object) -> str:
 
 def text(value: object, style: str = "") -> Text:
     return Text(printable(value), style)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from rewriter.errors import InputError
-from rewriter.model.save import check_writable, write_together
-from rewriter.results import Report
-from rewriter.verify.results import Comparison
+from rewriter.model.save import check_writable, refuse_reuse, write_together
+from rewriter.results.report import Report
+from rewriter.results.verification import Comparison
 
 SCHEMA = 1  # rises when a field goes or changes its meaning, not when one is added
 
@@ -27,12 +27,6 @@ def report_paths(paths: Iterable[str | PathLike[str]], spare: Sequence[object] =
         refuse_reuse("--report", path, spare)
         check_writable(path)
     return checked
-
-
-def refuse_reuse(option: str, path: str | PathLike[str], spare: Iterable[object]) -> None:
-    """Refuse to write over one of the files in `spare`."""
-    if Path(path).resolve() in {Path(item).resolve() for item in spare if isinstance(item, str | PathLike)}:
-        raise InputError(f"{option} {path}: this run needs that file for something else. Choose another name.")
 
 
 def write_reports(result: Report | Comparison, paths: Iterable[str | PathLike[str]]) -> None:

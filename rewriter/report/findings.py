@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from operators.base import Graph, Node, Tensor
+from operators.ir import Graph, Node, Tensor
 from operators.registry import all_operators
 from rewriter.driver.policy import Policy
 from rewriter.driver.recognise import recognise
-from rewriter.results import Approximation, Device, Layer, Leftover, Prediction, Rewrite
+from rewriter.results.report import Approximation, Device, Layer, Leftover, Prediction, Rewrite
 from rewriter.targets.placement import Placement, layer_name
 from rewriter.targets.verdict import Verdict
 from rewriter.targets.work import macs

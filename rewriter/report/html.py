@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from rewriter.board import summary
-from rewriter.report import wording
-from rewriter.report.console import counted, printable
-from rewriter.results import Layer, Prediction, Report
-from rewriter.verify.results import Comparison
+from rewriter.phrases import by_count, counted, sample
+from rewriter.report import deployment, wording
+from rewriter.report.console import printable
+from rewriter.results.report import Layer, Prediction, Report
+from rewriter.results.verification import Comparison
 
 
 class Stretch(NamedTuple):
@@ -34,14 +34,14 @@ def render(result: Report | Comparison) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.globals.update(wording=wording, counted=counted)
+    environment.globals.update(wording=wording, counted=counted, by_count=by_count, sample=sample)
     if isinstance(result, Comparison):
         return environment.get_template("comparison.html.j2").render(comparison=result)
     sides = {"before": result.before, "after": result.after}
     return environment.get_template("report.html.j2").render(
         report=result,
         comparison=result.verification,
-        board=summary.rows(result.dla_io, result.int8),
+        board=deployment.rows(result.dla_io, result.int8),
         title=PurePath(result.source or "model").name,
         stretches={side: list(_stretches(result, prediction)) for side, prediction in sides.items()},
         loadables=list(_loadables(result.after)),

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from rewriter.report.console import printable
-from rewriter.results import Report
-from rewriter.verify.results import Comparison
+from rewriter.results.report import Report
+from rewriter.results.verification import Comparison
 
 
 class TestCase(NamedTuple):

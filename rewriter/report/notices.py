@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from operators.base import Graph, bounds
+from operators.ir import Graph, bounds
 from operators.registry import all_operators
+from rewriter.phrases import sample
 from rewriter.report.findings import Survey
-from rewriter.report.wording import sample
-from rewriter.results import Rewrite
+from rewriter.results.report import Rewrite
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.tensorrt import TensorRtTarget
 

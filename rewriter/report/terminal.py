@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rewriter.board import summary
-from rewriter.report import wording
+from rewriter.phrases import by_count, sample
+from rewriter.report import deployment, wording
 from rewriter.report.console import Row, console, grid, ruled_table, show_line, show_rows, show_table, text
-from rewriter.results import Layer, Report
+from rewriter.results.report import Layer, Report
 
 _MOST_KINDS, _MOST_GROUPS, _MOST_NOTICES = 6, 5, 6
 _MOST_LINES = 14  # of a screen's 24, the figures and the command take 10
@@ -73,7 +73,7 @@ def _show_command(out: Console, lead: str, command: str | None) -> None:
 def _changes(report: Report) -> Iterator[Row]:
     yield "Rewritten", "", wording.kinds(report.rewrites, _MOST_KINDS)
     yield from _approximations(report)
-    yield from ((heading, "", line) for heading, line in summary.rows(report.dla_io, report.int8))
+    yield from ((heading, "", line) for heading, line in deployment.rows(report.dla_io, report.int8))
 
 
 def _approximations(report: Report) -> Iterator[Row]:
@@ -85,14 +85,14 @@ def _left_in_brief(report: Report, most: int) -> Iterator[Row]:
     groups = wording.by_cause(report.left)
     for left in groups[:most]:
         name = f" ({left.nodes[0]})" if len(left.nodes) == 1 else ""
-        yield "Left", "yellow", f"{wording.tally(left.ops, _MOST_KINDS)}{name}: {wording.why_left(left)}"
+        yield "Left", "yellow", f"{by_count(left.ops, _MOST_KINDS)}{name}: {wording.why_left(left)}"
     if rest := sum((Counter(left.ops) for left in groups[most:]), Counter[str]()):
-        yield "Left", "yellow", f"{wording.tally(rest, _MOST_KINDS)}: `onnx-rewrite check` says why."
+        yield "Left", "yellow", f"{by_count(rest, _MOST_KINDS)}: `onnx-rewrite check` says why."
 
 
 def _left(report: Report) -> Iterator[Row]:
     for left in report.left:
-        yield "Left", "yellow", f"{wording.tally(left.ops)} ({wording.sample(left.nodes)}): {wording.why_left(left)}"
+        yield "Left", "yellow", f"{by_count(left.ops)} ({sample(left.nodes)}): {wording.why_left(left)}"
 
 
 def _notices(report: Report) -> Iterator[Row]:

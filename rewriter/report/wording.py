@@ -1,11 +1,11 @@
 """The sentences and figures that the terminal and the HTML page share."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from rewriter.report.console import counted
-from rewriter.results import Approximation, Leftover, Prediction, Report, Rewrite
+from rewriter.phrases import by_count, counted
+from rewriter.results.report import Approximation, Leftover, Prediction, Report, Rewrite
 
 _DEVICES = {"dla-orin": "Orin's DLA", "dla-xavier": "Xavier's DLA"}
 
@@ -52,21 +52,9 @@ def outlook(report: Report, prediction: Prediction) -> str:
     return f"{pieces}, with {counted(prediction.gpu_layers, 'layer')} on the GPU" if prediction.gpu_layers else pieces
 
 
-def tally(names: Iterable[str] | Mapping[str, int], most: int | None = None) -> str:
-    """How many there are of each name, the commonest first."""
-    counts = Counter(names).most_common()
-    shown = [f"{count:,} {name}" for name, count in (counts if most == len(counts) - 1 else counts[:most])]
-    rest = sum(count for _, count in counts[len(shown) :])
-    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
-
-
-def sample(names: Sequence[str]) -> str:
-    return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
-
-
 def kinds(rewrites: Iterable[Rewrite], most: int | None = None) -> str:
     """What was rewritten. A spelled-out operator counts once, by the node that its layers are named after."""
-    return tally((item.form or item.op for item in rewrites if item.layers or not item.form), most) or "nothing"
+    return by_count((item.form or item.op for item in rewrites if item.layers or not item.form), most) or "nothing"
 
 
 def means(rewrite: Rewrite) -> str:

@@ -8,10 +8,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from operators.base import Array, Case, Input, Operator, schemas
+from operators.base import Case, Input, Operator
 from operators.base.builder import OPSET
 from operators.base.case import CaseInput
-from rewriter.verify.inputs import Feed
+from operators.ir import Array, schemas
+from rewriter.runtime.feeds import Feed
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 

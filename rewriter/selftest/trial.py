@@ -14,11 +14,12 @@ from operators.base import Case, Operator, Serves
 from rewriter.api import rewrite
 from rewriter.model.file import ModelFile
 from rewriter.model.save import write_atomically
-from rewriter.results import Report
+from rewriter.results.report import Report
+from rewriter.runtime.backend import RunError
+from rewriter.runtime.feeds import Feed, Outputs, arrays
+from rewriter.runtime.runners import open_runner
 from rewriter.selftest.cases import build_case, declare_outputs, describe, embed
-from rewriter.verify.inputs import Feed
-from rewriter.verify.runners import Outputs, RunError, open_runner
-from rewriter.verify.tolerance import SINGLE, arrays, default_tolerance, scaled_error
+from rewriter.verify.tolerance import SINGLE, default_tolerance, scaled_error
 
 _EXACT, _APPROXIMATE = 2e-4, SINGLE.rtol  # the largest `scaled_error` allowed
 

@@ -1,1 +1,1 @@
-"""What a target refuses and why, and the placement and build command that follow."""
+"""What a target refuses and why, and the placement that follows."""

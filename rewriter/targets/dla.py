@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from operators.base import Decline, Graph, Limits, Node
+from operators.base import Limits
+from operators.ir import Decline, Graph, Node
 from rewriter.targets.dla_rules import RULES, judge
 from rewriter.targets.tensorrt import TensorRtTarget
 from rewriter.targets.verdict import Verdict

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from operators.base import ABSENT, Decline, Limits, Node, Shape, Tensor, require
-from operators.base.graph import FLOATS
+from operators.base import Limits
+from operators.ir import ABSENT, Decline, Node, Shape, Tensor, require
+from operators.ir.graph import FLOATS
 from rewriter.targets.verdict import Tier
 
 Rule = Callable[[Node, Limits], Tier]

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from operators.base import Limits, Node, Tensor
+from operators.base import Limits
+from operators.ir import Node, Tensor
 from rewriter.targets.dla_rules import FP16_BYTES
 
 MIB = 1 << 20

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from operators.base import Graph, Node, Tensor
-from operators.base.graph import RANDOM
+from operators.ir import Graph, Node, Tensor
+from operators.ir.graph import RANDOM
 from rewriter.targets import work
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.verdict import Verdict

@@ -9,9 +9,9 @@ from typing import ClassVar
 import numpy as np
 from onnx import TensorProto
 
-from operators.base import Decline, Graph, Node, Tensor, schemas
-from operators.base.graph import FLOATS, substitute
-from operators.parser.values import MOVES_DATA
+from operators.ir import Decline, Graph, Node, Tensor, schemas
+from operators.ir.graph import FLOATS, substitute
+from operators.tensorrt.values import MOVES_DATA
 from rewriter.model.opsets import convert
 from rewriter.targets import tensorrt_table as table
 from rewriter.targets.tensorrt_rules import GRID_SAMPLE_NAMES_SINCE, RULES

@@ -10,10 +10,10 @@ from typing import TypeAlias
 
 from onnx import TensorProto
 
-from operators.base import ABSENT, Node, Tensor
-from operators.parser.control import reads_missing_condition
-from operators.parser.selection import LARGEST_K
-from operators.parser.spelling import MISREAD_DEFAULTS, is_idle_sum
+from operators.ir import ABSENT, Node, Tensor
+from operators.tensorrt.control import reads_missing_condition
+from operators.tensorrt.selection import LARGEST_K
+from operators.tensorrt.spelling import MISREAD_DEFAULTS, is_idle_sum
 from rewriter.targets.tensorrt_table import NEVER, REDUCTIONS
 from rewriter.targets.version import Version
 

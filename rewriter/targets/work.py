@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 
-from operators.base import Decline, Graph, Node, Tensor
+from operators.ir import Decline, Graph, Node, Tensor
 
 # Every value that crosses between the GPU and DLA is written out, reformatted and read back.
 _OPERATIONS_PER_CROSSING_VALUE = 8

@@ -1,1 +1,1 @@
-"""Runs models and judges them. Nothing here changes a result."""
+"""Judges two runs. It shares constants with the rewrites, and none of their logic."""

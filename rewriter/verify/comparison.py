@@ -11,13 +11,13 @@ from onnx import ModelProto
 
 from rewriter.errors import InputError
 from rewriter.model.load import load
-from rewriter.model.save import check_writable, write_atomically
-from rewriter.report.files import refuse_reuse
-from rewriter.verify import inputs, probe
-from rewriter.verify.generation import Generator
+from rewriter.model.save import check_writable, refuse_reuse, write_atomically
+from rewriter.results.verification import Comparison
+from rewriter.runtime import inputs, probe
+from rewriter.runtime.feeds import InputShapes, InputSource
+from rewriter.runtime.generation import Generator
+from rewriter.runtime.runners import require_backends
 from rewriter.verify.pair import Pair
-from rewriter.verify.results import Comparison
-from rewriter.verify.runners import require_backends
 from rewriter.verify.tolerance import HALF, SINGLE, Tolerance, default_tolerance
 from rewriter.verify.trial import Samples, Trial, pinned_shapes
 
@@ -34,8 +34,8 @@ def compare(
     b: PathName | ModelProto,
     *,
     backends: Iterable[str] = (),
-    input_shapes: inputs.InputShapes | None = None,
-    load_inputs: inputs.InputSource | None = None,
+    input_shapes: InputShapes | None = None,
+    load_inputs: InputSource | None = None,
     save_inputs: PathName | None = None,
     seed: int = 0,
     atol: float | None = None,
@@ -73,8 +73,8 @@ def _loses_precision(pair: Pair) -> bool:
 def prepare_pair(
     a: PathName | ModelProto,
     b: PathName | ModelProto,
-    input_shapes: inputs.InputShapes,
-    load_inputs: inputs.InputSource | None,
+    input_shapes: InputShapes,
+    load_inputs: InputSource | None,
     seed: int,
 ) -> tuple[Pair, Samples]:
     """Load two models, and the inputs to run them on."""

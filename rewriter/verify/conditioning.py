@@ -12,14 +12,15 @@ from functools import cached_property
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from operators.base.graph import Array
+from operators.ir import Array
 from rewriter.model.load import ModelFile
 from rewriter.model.protos import all_nodes
-from rewriter.verify import probe, rounding
-from rewriter.verify.generation import MOVES
-from rewriter.verify.inputs import Feed
-from rewriter.verify.runners import RunError, Runner, open_runner
-from rewriter.verify.tolerance import arrays, distance
+from rewriter.runtime import probe, rounding
+from rewriter.runtime.backend import RunError
+from rewriter.runtime.feeds import Feed, arrays
+from rewriter.runtime.generation import MOVES
+from rewriter.runtime.runners import Runner, open_runner
+from rewriter.verify.tolerance import distance
 
 RUNS = 24  # a true tie flips in every other run, so this many miss none
 TRIAL_RUNS = 4  # enough to see that a widespread difference is not noise

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Collection
 
-from operators.base.graph import Graph, Node
-from rewriter.verify.inputs import Feed
+from operators.ir import Graph, Node
+from rewriter.results.verification import Divergence
+from rewriter.runtime.backend import RunError
+from rewriter.runtime.feeds import Feed
 from rewriter.verify.pair import Pair
-from rewriter.verify.results import Divergence
-from rewriter.verify.runners import RunError
 from rewriter.verify.tolerance import Tolerance, distance, scaled_error
 
 

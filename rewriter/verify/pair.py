@@ -7,14 +7,13 @@ from typing import TypeAlias
 import numpy as np
 from onnx import TensorProto, TypeProto, ValueInfoProto
 
-from operators.base.graph import Array
+from operators.ir import Array
 from rewriter.model.load import ModelFile
-from rewriter.verify import probe
-from rewriter.verify.generation import MOVES
-from rewriter.verify.inputs import Feed
-from rewriter.verify.reach import reach
-from rewriter.verify.runners import Outputs, open_runner
-from rewriter.verify.tolerance import arrays
+from rewriter.runtime import probe
+from rewriter.runtime.feeds import Feed, Outputs, arrays
+from rewriter.runtime.generation import MOVES
+from rewriter.runtime.runnable import reach
+from rewriter.runtime.runners import open_runner
 
 MapFeed: TypeAlias = Callable[[Feed], Feed]
 MapOutputs: TypeAlias = Callable[[Feed, Outputs], Outputs]

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from operators.base.graph import FP16_MAX
+from operators.ir.graph import FP16_MAX
 from rewriter.model.load import ModelFile
-from rewriter.verify import probe, rounding
-from rewriter.verify.inputs import Feed
+from rewriter.results.verification import HalfError
+from rewriter.runtime import probe, rounding
+from rewriter.runtime.backend import RunError
+from rewriter.runtime.feeds import Feed, Outputs, arrays, is_float
+from rewriter.runtime.ranges import Watch
+from rewriter.runtime.runners import open_runner
 from rewriter.verify.pair import Pair
-from rewriter.verify.ranges import Watch
-from rewriter.verify.results import HalfError
-from rewriter.verify.runners import Outputs, RunError, open_runner
-from rewriter.verify.tolerance import arrays, is_float, relative_rms
+from rewriter.verify.tolerance import relative_rms
 
 HARMLESS = 5e-3  # an rms error that no FP16 model is blamed for
 CLEARLY_WORSE = 3.0  # times the original's error

@@ -1,16 +1,16 @@
 """How far two values are apart, and how far they may be."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from onnx import ModelProto, TensorProto
 
-from operators.base.graph import Array
+from operators.ir import Array
 from rewriter.model.protos import all_nodes
-from rewriter.verify.probe import tensor_type
+from rewriter.runtime.feeds import is_float
+from rewriter.runtime.probe import tensor_type
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,6 @@ def _activation_types(model: ModelProto) -> Iterator[int]:
             yield from (attribute.i for attribute in node.attribute if attribute.name == "to")
         else:
             yield from (stored[name] for name in node.input if name in stored)
-
-
-def is_float(array: Array) -> bool:
-    return "float" in array.dtype.name  # bfloat16 and float8 are not of NumPy's kind "f"
 
 
 def _finite_size(values: Array) -> Array:
@@ -115,19 +111,3 @@ def relative_rms(want: Array, got: Array) -> float:
     with np.errstate(all="ignore"):
         spread = max(values.std() or np.abs(values).max(), _resolution(want))
         return float(np.nan_to_num(np.sqrt(np.mean(np.square(apart))) / spread, nan=math.inf, posinf=math.inf))
-
-
-def arrays(values: Mapping[str, Any]) -> dict[str, Array]:
-    """A model's outputs as plain arrays. Sequences and maps give one for each member, such as `y[0]`."""
-    flat: dict[str, Array] = {}
-    for name, value in values.items():
-        if isinstance(value, list | tuple):
-            flat[f"{name}.length"] = np.array(len(value))
-            flat |= arrays({f"{name}[{index}]": item for index, item in enumerate(value)})
-        elif isinstance(value, dict):
-            flat[f"{name}.keys"] = np.array(sorted(value))
-            flat[f"{name}.values"] = np.array([value[key] for key in sorted(value)])
-        else:
-            array = np.asarray(value)  # an optional without a value is None, and equals only that
-            flat[name] = array.astype(object) if array.dtype.kind in "SU" else array
-    return flat

@@ -5,17 +5,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from operators.base.graph import Array, Graph
+from operators.ir import Array, Graph
 from rewriter.errors import InputError
-from rewriter.verify import probe
+from rewriter.results.verification import Comparison
+from rewriter.runtime import probe
+from rewriter.runtime.backend import LoadError, RunError
+from rewriter.runtime.feeds import Feed, InputShapes, arrays
+from rewriter.runtime.generation import Generator
+from rewriter.runtime.runners import Runner, open_runner
 from rewriter.verify.divergence import describe, locate
-from rewriter.verify.generation import Generator
-from rewriter.verify.inputs import Feed, InputShapes
+from rewriter.verify.judge import Judge
 from rewriter.verify.pair import Pair
-from rewriter.verify.results import Comparison
-from rewriter.verify.runners import LoadError, RunError, Runner, open_runner
-from rewriter.verify.tally import Tally
-from rewriter.verify.tolerance import HALF, SINGLE, Tolerance, arrays, default_tolerance, distance
+from rewriter.verify.tolerance import HALF, SINGLE, Tolerance, default_tolerance, distance
 
 HALF_BACKENDS = ("fp16", "dla")
 MAX_TENSOR = 2**30  # values; a runtime that is asked for more than memory holds gets the process killed
@@ -128,49 +129,49 @@ class Trial:
                 "not verified", f"Not verified: tensor {name!r} has {size:,} values, too many to compute."
             )
         try:
-            tallies, count = self.count()
+            judges, count = self.count()
         except _CandidateError as error:
             return Comparison("failed", f"The models differ: the second does not run on {error}")
         except RunError as error:
             return Comparison("not verified", f"Not verified: ONNX Runtime cannot run the original: {error}")
-        result = verdict(tallies, count, self.warnings, obstacle)
-        for tally in tallies:
-            if tally.failure and tally.backend in ("ort-cpu", "reference"):
-                found = locate(pair, tally.failure[0], tally.tolerance, self.graphs)
+        result = verdict(judges, count, self.warnings, obstacle)
+        for judge in judges:
+            if judge.failure and judge.backend in ("ort-cpu", "reference"):
+                found = locate(pair, judge.failure[0], judge.tolerance, self.graphs)
                 return replace(result, divergence=found, summary=f"{result.summary} {describe(found)}".strip())
         return result
 
-    def count(self) -> tuple[list[Tally], int]:
+    def count(self) -> tuple[list[Judge], int]:
         truth = open_runner(self.pair.truth, self.truth_backend)
-        entries: list[tuple[Runner, Tally]] = []
+        entries: list[tuple[Runner, Judge]] = []
         sensitivity, count = self.sensitivity, 0
         for feed, want in self.samples.run(truth):
             count += 1
             sensitivity.add(want)
             entries = entries or [self.enter(backend) for backend in self.backends]
-            for runner, tally in entries:
+            for runner, judge in entries:
                 try:
                     got = self.pair.run_candidate(runner.infer, feed)
                 except RunError as error:
                     raise _CandidateError(f"{runner.backend}: {error}") from error
                 if self.pair.inner:
                     got = {name: values.astype(want[name].dtype) for name, values in got.items()}
-                tally.add(feed, want, got)
-            if any(tally.failure for _, tally in entries):
+                judge.add(feed, want, got)
+            if any(judge.failure for _, judge in entries):
                 break
         else:
             self.warnings += sensitivity.warnings if self.samples.generator.inputs else []
         if truth.backend != (self.truth_backend or "ort-cpu"):
             self.warnings.append("ONNX Runtime cannot run the original, so ONNX's reference interpreter stood in.")
-        return [tally for _, tally in entries], count
+        return [judge for _, judge in entries], count
 
-    def enter(self, backend: str | None) -> tuple[Runner, Tally]:
+    def enter(self, backend: str | None) -> tuple[Runner, Judge]:
         try:
             runner = open_runner(self.pair.candidate, backend)
         except LoadError as error:
             raise _CandidateError(f"{backend or 'ort-cpu'}: {error}") from error
         tolerance = self.tolerance or tolerance_for(self.pair, runner.backend in HALF_BACKENDS)
-        return runner, Tally(self.pair.truth, runner.backend, tolerance, forgive_nan=self.forgive_nan)
+        return runner, Judge(self.pair.truth, runner.backend, tolerance, forgive_nan=self.forgive_nan)
 
 
 def tolerance_for(pair: Pair, half: bool) -> Tolerance:
@@ -178,18 +179,18 @@ def tolerance_for(pair: Pair, half: bool) -> Tolerance:
     return HALF if half and tolerance == SINGLE else tolerance
 
 
-def verdict(tallies: Sequence[Tally], count: int, warnings: Iterable[str], obstacle: str = "") -> Comparison:
-    outputs = tuple(output for tally in tallies for output in tally.outputs)
-    notes = dict.fromkeys([*warnings, *(warning for tally in tallies for warning in tally.warnings)])
+def verdict(judges: Sequence[Judge], count: int, warnings: Iterable[str], obstacle: str = "") -> Comparison:
+    outputs = tuple(output for judge in judges for output in judge.outputs)
+    notes = dict.fromkeys([*warnings, *(warning for judge in judges for warning in judge.warnings)])
     result = Comparison("passed", "", outputs, count, tuple(notes))
-    if failure := next((tally.failure for tally in tallies if tally.failure), None):
+    if failure := next((judge.failure for judge in judges if judge.failure), None):
         return replace(result, status="failed", summary=f"The models differ: {failure[1]}.")
-    doubts = [doubt for tally in tallies for doubt in tally.doubts]
+    doubts = [doubt for judge in judges for doubt in judge.doubts]
     errors = [output.error for output in outputs if output.passed]
     if not errors:
         reason = obstacle or next(iter(doubts), "the model has no outputs")
         return replace(result, status="not verified", summary=f"Not verified: {reason}.")
-    backends = ", ".join(tally.backend for tally in tallies)
+    backends = ", ".join(judge.backend for judge in judges)
     evidence = f"on {backends}, {count} sample{'s' * (count != 1)}: largest error {max(errors):.1e}"
     if obstacle or doubts:
         rest = "What comes before it agrees" if obstacle else "The rest agrees"

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from operators.base.graph import Graph
+from operators.ir import Graph
 from rewriter.errors import InputError
 from rewriter.model.load import ModelFile
-from rewriter.verify import probe
-from rewriter.verify.generation import Generator
-from rewriter.verify.inputs import Feed, InputShapes
+from rewriter.results.verification import Comparison
+from rewriter.runtime import probe
+from rewriter.runtime.feeds import Feed, InputShapes, arrays
+from rewriter.runtime.generation import Generator
 from rewriter.verify.pair import MapFeed, MapOutputs, Pair
 from rewriter.verify.precision import check_half
-from rewriter.verify.results import Comparison
-from rewriter.verify.tolerance import Tolerance, arrays
+from rewriter.verify.tolerance import Tolerance
 from rewriter.verify.trial import SLUGGISH, Samples, Trial, pinned_shapes, tolerance_for
 
 MAX_SAMPLES = 16  # of the user's, who may have brought thousands for calibration

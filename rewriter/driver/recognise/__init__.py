@@ -1,6 +1,7 @@
 """Finds the forms that exporters spell out, so that each is one node to the later passes."""
 
-from operators.base import Decline, Graph, Node, Serves, bounds
+from operators.base import Serves
+from operators.ir import Decline, Graph, Node, bounds
 from operators.registry import candidates
 from rewriter.driver.policy import Policy
 from rewriter.driver.recognise import curves, norms, softmax

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import TensorProto
 
-from operators.base import Array, Node, Tensor
+from operators.ir import Array, Node, Tensor
 from rewriter.driver.recognise.index import Index, scalar
 
 _Program: TypeAlias = tuple[tuple[str, tuple[str | float | None, ...]], ...]  # operators, on earlier values and scalars

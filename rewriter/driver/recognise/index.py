@@ -7,9 +7,9 @@ from typing import Any
 
 import onnx
 
-from operators.base import Graph, Node, Tensor, bounds, require
-from operators.base.graph import FLOATS
-from operators.terms import SPELLED_OUT
+from operators.base.terms import SPELLED_OUT
+from operators.ir import Graph, Node, Tensor, bounds, require
+from operators.ir.graph import FLOATS
 
 _DEEPEST = 6
 _POWERS: dict[str, list[float]] = {"Mul": [1, 1], "Div": [1, -1], "Sqrt": [0.5], "Reciprocal": [-1], "Neg": [1]}

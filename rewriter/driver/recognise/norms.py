@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from operators.base import ABSENT, Node, Tensor, bounds, require
-from operators.terms import is_filled_with, reduced_axes
+from operators.base.terms import is_filled_with, reduced_axes
+from operators.ir import ABSENT, Node, Tensor, bounds, require
 from rewriter.driver.recognise.index import Index, Product, scalar
 
 _MEANS = ("ReduceMean", "GlobalAveragePool")

@@ -1,8 +1,8 @@
 """A Softmax behind attention masks, one spelled out through Exp, and one's logarithm."""
 
-from operators.attention import MASKED, Mask, fill_of
-from operators.base import Node, Tensor, bounds, require
-from operators.terms import is_filled_with, reduced_axes
+from operators.base.terms import is_filled_with, reduced_axes
+from operators.decompositions.attention import MASKED, Mask, fill_of
+from operators.ir import Node, Tensor, bounds, require
 from rewriter.driver.recognise.index import Index, scalar
 
 _MOST_MASKS = 4

@@ -1,0 +1,1 @@
+"""Decompositions for DLA: ordinary maths at any rank, one family a file."""

@@ -1,0 +1,98 @@
+"""1 / v, 1 / sqrt(v) and log(v) on a known range, from layers that DLA has.
+
+Each starts from a bank: many scaled copies of v on a new axis, one activation, and a weighted sum.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from operators.base import Array, Builder, Limits, Tensor, require
+from operators.base.terms import scaled
+from operators.ir.graph import FP16_MAX
+
+SMALLEST_RADICAND = 2.0**-28  # with a lower first knot, Newton's steps would overflow FP16 at 0
+LARGEST_OPERAND = 2.0**32  # any FP16 value's square. Past the last knot Newton's steps diverge, in FP32 too
+
+_MOST_BANK_VALUES = Limits.tensor_bytes // 8  # two such tensors in FP16, in half of a loadable's memory
+_TANH_IS_ONE = 8.0
+_LOG_STEP = 0.75  # the logarithm of the ratio of two slopes. It is also their weight, so FP16 must hold it exactly
+
+
+def hinges(b: Builder, v: Tensor, high: float, knots: Array, values: Array) -> Tensor:
+    """The broken line through `values` at `knots`, for v in [0, high], flat beyond the last knot.
+
+    It is a sum of relu(1 - v / knot). For a convex, falling line all weights are positive, so nothing cancels.
+    """
+    slopes = np.append(np.diff(values) / np.diff(knots), 0)
+    weights = np.diff(slopes) * knots[1:]
+    return _bank(b, v, high, 1 / knots[1:], lambda ramps: b.relu(1 - ramps), 1, weights, values[-1])
+
+
+def reciprocal(b: Builder, v: Tensor, low: float, high: float) -> Tensor:
+    """1 / v for v in [low, high]: chords between powers of two, off by 6 %, then two Newton steps."""
+    knots = _powers_of_two(low, high)
+    y = hinges(b, v, high, knots, 16 / 17 / knots)
+    for _ in range(2):
+        y = y * (2 - v * y)
+    return y
+
+
+def rsqrt(b: Builder, v: Tensor, low: float, high: float) -> Tensor:
+    """1 / sqrt(v) for v in [low, high]: chords off by 2 %, then two Newton steps. Below `low` it falls short."""
+    knots = _powers_of_two(low, high)
+    y = hinges(b, v, high, knots, 0.978 / np.sqrt(knots))
+    for _ in range(2):
+        y = y * (v * y * y * -0.5 + 1.5)
+    return y
+
+
+def log(b: Builder, v: Tensor, low: float, high: float) -> Tensor:
+    """log(v) for v in [low, high], as a sum of tanh(slope * v) over slopes in a fixed ratio.
+
+    Multiplying v by that ratio shifts every term along by one, and so adds one saturated term to the sum.
+    """
+    offset = _LOG_STEP / 2 + math.log(4 / math.pi) + np.euler_gamma  # the sum is log(steepest * v) + offset
+    bias = math.ceil(math.log(_TANH_IS_ONE / low) + offset)  # whole, so that FP16 holds it
+    count = math.ceil((bias - offset + math.log(2 * high)) / _LOG_STEP) + 1
+    slopes = np.exp(bias - offset - _LOG_STEP * np.arange(count))
+    # One more term stands for all the gentler slopes, with the first two terms of their Taylor series.
+    linear, cubic = 1 / math.expm1(_LOG_STEP), 1 / math.expm1(3 * _LOG_STEP)
+    ratio = math.sqrt(cubic / linear)
+    weights = _LOG_STEP * np.append(np.ones(count), linear / ratio)
+    return _bank(b, v, high, np.append(slopes, slopes[-1] * ratio), b.tanh, _TANH_IS_ONE, weights, -bias)
+
+
+def _powers_of_two(low: float, high: float) -> Array:
+    first = math.floor(math.log2(low))
+    return 2.0 ** np.arange(first, max(math.ceil(math.log2(high)), first + 1) + 1)
+
+
+def _bank(
+    b: Builder,
+    v: Tensor,
+    high: float,
+    slopes: Array,
+    activation: Callable[[Tensor], Tensor],
+    flat_from: float,
+    weights: Array,
+    bias: float,
+) -> Tensor:
+    """bias + the sum of weights * activation(slopes * v), for an activation that is flat above `flat_from`.
+
+    A slope so steep that its product would overflow FP16 reads a copy of v that is clipped where it is flat anyway.
+    """
+    widened = v.size * len(slopes)
+    require(widened <= _MOST_BANK_VALUES, f"its DLA form holds {widened} values at once, above {_MOST_BANK_VALUES}")
+    total, high = None, min(high, FP16_MAX)
+    while True:
+        steepest = 2.0 ** math.floor(math.log2(FP16_MAX / max(high, 1)))
+        fits = slopes <= steepest
+        if fits.any():
+            part = activation(b.unsqueeze(v, v.rank) @ slopes[None, fits]) @ weights[fits]
+            total = part + bias if total is None else total + part
+        if total is not None and fits.all():
+            return total
+        v, high = b.clip(scaled(v, steepest), 0, flat_from), flat_from
+        slopes, weights = slopes[~fits] / steepest, weights[~fits]

@@ -1,0 +1,119 @@
+"""Control flow whose course is known before the model runs."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from operators.base import Builder, Case, Input, Node, Tensor, require
+from operators.tensorrt import ForParser
+from operators.tensorrt.replay import replay
+
+MOST_STEPS = 1024
+
+_GROWING = """(float[1,4] x, int64 count) => (float[M,4] y, float[N,4] tops) {
+    y, tops = Loop(count, , x) <body = step (int64 i, bool go, float[K,4] rows)
+                                        => (bool on, float[L,4] more, float[4] top) {
+        on = Identity(go)
+        top = ReduceMax<axes=[0], keepdims=0>(rows)
+        row = Tanh(x)
+        more = Concat<axis=0>(rows, row)
+    }>
+}"""
+
+_COUNTING = """(float[N,3] x, bool start, int64 last) => (float[N,3] y, float[3,N,3] steps) {
+    y, steps = Loop("", start, x) <body = step (int64 i, bool go, float[N,3] a)
+                                       => (bool on, float[N,3] c, float[N,3] d) {
+        on = Less(i, last)
+        c = Tanh(a)
+        d = Neg(c)
+    }>
+}"""
+
+
+class KnownBranch(ForParser):
+    """The branch that a constant condition takes"""
+
+    ops = ("If",)
+
+    def generate(self) -> Iterator[Case]:
+        text = """(float[1,4] x, bool c) => (float y) {
+            z = If(c) <
+                then_branch = drop () => (float[4] a) { a = Squeeze(x) },
+                else_branch = keep () => (float[1,4] k) { k = Relu(x) }>
+            y = ReduceMax<keepdims=0>(z)
+        }"""
+        yield Case.graph(text, (1, 4), np.array(True))
+        yield Case.graph(text).declined("condition is computed at run time")
+
+    def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor]:
+        require(node.inputs[0].is_constant, "its condition is computed at run time")
+        return replay(node["then_branch" if node.inputs[0].array.item() else "else_branch"], [], b)
+
+
+class StatedCondition(ForParser):
+    """The same Loop with a condition of true, since the parser gives the body none otherwise"""
+
+    ops = ("Loop",)
+
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and reads_missing_condition(node)
+
+    def generate(self) -> Iterator[Case]:
+        text = """(float[N,3] x, int64 count) => (float[N,3] y) {
+            y = Loop(count, , x) <body = step (int64 i, bool go, float[N,3] a) => (bool on, float[N,3] c) {
+                on = Identity(go)
+                c = Tanh(a)
+            }>
+        }"""
+        count = Input((), np.int64, (2, 3))
+        yield Case.graph(text.replace("Identity", "Not"), (2, 3), count).declined("may stop")
+        yield Case.graph(text, (2, 3), count)
+
+    def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor]:
+        body = node["body"]
+        going, producers = body.outputs[0], body.producers()
+        while going in producers and producers[going].is_op("Identity"):
+            going = producers[going].inputs[0]
+        goes_on = going is body.inputs[1] or (going.is_constant and going.array.all())
+        require(goes_on, "its body may stop a loop that has no condition")
+        true = np.full([1] * len(body.inputs[1].shape or ()), True)
+        operands = (node.optional(0), true, *node.inputs[2:])
+        return b.ops("Loop", *operands, outputs=len(node.outputs), opset=node.opset, body=body)
+
+
+def reads_missing_condition(loop: Node) -> bool:
+    body = loop["body"]
+    return not loop.optional(1) and any(body.inputs[1] in node.reads for node in body.nodes)
+
+
+class UnrolledLoop(ForParser):
+    """The body once for each step, where the steps can be counted"""
+
+    ops = ("Loop",)
+
+    def generate(self) -> Iterator[Case]:
+        yield Case.graph(_GROWING, (1, 4), np.array(3))
+        yield Case.graph(_COUNTING, (2, 3), np.array(True), np.array(2))
+        yield Case.graph(_GROWING, (1, 4), np.array(MOST_STEPS + 1)).declined("steps")
+        yield Case.graph(_GROWING, (1, 4), Input((), np.int64, (2, 3))).declined("computed at run time")
+
+    def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor]:
+        count, condition, carried = node.optional(0), node.optional(1), node.inputs[2:]
+        require(count is None or count.is_constant, "its trip count is computed at run time")
+        limit = count.array.item() if count else np.inf
+        require(limit <= MOST_STEPS or condition, f"it has more than {MOST_STEPS} steps")
+        going = condition or b.constant(True)
+        steps: list[list[Tensor]] = []
+        while len(steps) < limit:
+            require(going.is_constant, "its condition is computed at run time")
+            if not going.array.item():
+                # Without a condition input, the standard ignores the body's and ONNX Runtime obeys it.
+                require(condition, "its body stops a loop that has no condition")
+                break
+            require(len(steps) < MOST_STEPS, f"it has more than {MOST_STEPS} steps")
+            counter = b.constant(np.full([1] * len(node["body"].inputs[0].shape or ()), len(steps)))
+            going, *results = replay(node["body"], [counter, going, *carried], b)
+            carried, scanned = results[: len(carried)], results[len(carried) :]
+            steps.append(scanned)
+        require(steps or len(node.outputs) == len(carried), "it has no steps to take its outputs' shapes from")
+        return [*carried, *(b.concat([b.unsqueeze(x, 0) for x in column], 0) for column in zip(*steps, strict=True))]

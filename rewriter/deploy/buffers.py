@@ -1,0 +1,80 @@
+"""The formats in which DLA reads and writes a model's inputs and outputs, without a reformat on the GPU."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from operators.base import Limits
+from operators.ir import Graph, Node, Tensor
+from operators.ir.integers import ceil_div
+from rewriter.results.deployment import Buffer
+from rewriter.targets.placement import Placement
+
+_CHANNEL_BYTES = 32  # chw16 and chw32 hold this much of the channels side by side
+
+
+def choose_buffers(
+    graph: Graph, placement: Placement, limits: Limits, scales: Mapping[str, float]
+) -> tuple[list[Buffer], list[Buffer]]:
+    """The buffers of the inputs and of the outputs. One that touches no DLA layer stays a plain array."""
+    producers, consumers = graph.producers(), graph.consumers()
+
+    def buffer(tensor: Tensor, layers: list[Node], is_input: bool) -> Buffer:
+        if not any(placement.device[node] == "dla" for node in layers):
+            return _plain(tensor)
+        scale = scales.get(tensor.name)
+        is_image = is_input and tensor.dims[1] in (1, 3, 4)
+        # The Conv must run in the buffer's precision, which it does if its result has a scale just when its input has.
+        if is_image and all(
+            placement.device[node] == "dla"
+            and node.op == "Conv"
+            and node["group"] <= limits.image_groups
+            and (node.outputs[0].name in scales) == (scale is not None)
+            for node in layers
+        ):
+            return _vectorised(tensor, scale, limits.image_row_bytes)
+        return _vectorised(tensor, scale, None)
+
+    return (
+        [buffer(tensor, consumers.get(tensor, []), True) for tensor in graph.inputs],
+        [buffer(tensor, [producers[tensor]] if tensor in producers else [], False) for tensor in graph.outputs],
+    )
+
+
+def _vectorised(tensor: Tensor, scale: float | None, image_row_bytes: int | None) -> Buffer:
+    batch, channels, height, width = tensor.dims
+    dtype = np.dtype(np.float16 if scale is None else np.int8)
+    shape: tuple[int, ...]
+    if image_row_bytes:
+        lanes = 1 if channels == 1 else 4
+        pixels = image_row_bytes // (lanes * dtype.itemsize)
+        name, layout, shape = "dla_hwc4", "N, H, W, C", (batch, height, ceil_div(width, pixels) * pixels, lanes)
+    else:
+        lanes = _CHANNEL_BYTES // dtype.itemsize
+        name, layout = f"chw{lanes}", f"N, C // {lanes}, H, W, C % {lanes}"
+        shape = (batch, ceil_div(channels, lanes), height, width, lanes)
+    return Buffer(
+        name=tensor.name,
+        shape=tensor.dims,
+        format=name,
+        dtype=dtype.name,
+        layout=layout,
+        memory_shape=shape,
+        bytes=math.prod(shape) * dtype.itemsize,
+        scale=scale,
+    )
+
+
+def _plain(tensor: Tensor) -> Buffer:
+    dtype = tensor.numpy_dtype if tensor.dtype else np.dtype(np.float32)
+    return Buffer(
+        name=tensor.name,
+        shape=tensor.shape or (),
+        format="chw",
+        dtype=dtype.name,
+        layout="as in the model",
+        memory_shape=tensor.dims if tensor.is_static else None,
+        bytes=tensor.size * dtype.itemsize if tensor.is_static else None,
+        scale=None,
+    )

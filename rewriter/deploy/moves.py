@@ -1,0 +1,106 @@
+"""Edge layers as steps of NumPy: as data, as code to read, and as a function to run."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from operators.ir import Array, Node, Tensor
+from rewriter.results.deployment import Move
+
+
+def is_describable(node: Node) -> bool:
+    operands = node.inputs if node.op == "Concat" else node.inputs[:1]
+    is_fixed = all(tensor.is_constant for tensor in node.reads[len(operands) :])
+    return is_fixed and all(x.is_static and x.dtype and x.numpy_dtype.kind in "biuf" for x in (*operands, *node.writes))
+
+
+def describe(node: Node) -> Iterator[Move]:
+    operands = node.inputs if node.op == "Concat" else node.inputs[:1]
+    for tensor in operands:
+        if tensor.is_constant:
+            values = (tensor.array.tolist(), tensor.numpy_dtype.name)
+            yield Move(op="constant", sources=(), result=tensor.name, argument=values)
+    sources, first = tuple(tensor.name for tensor in operands), node.outputs[0]
+    match node.op:
+        case "Concat":
+            yield Move(op="concatenate", sources=sources, result=first.name, argument=node.axis())
+        case "Transpose":
+            axes = tuple(node.get("perm") or reversed(range(first.rank)))
+            yield Move(op="transpose", sources=sources, result=first.name, argument=axes)
+        case "Cast":
+            yield Move(op="astype", sources=sources, result=first.name, argument=first.numpy_dtype.name)
+        case "Slice":
+            starts = node["starts"]
+            cuts = zip(
+                node.get("axes") or range(len(starts)), starts, node.get("steps") or [1] * len(starts), strict=True
+            )
+            yield _slice(operands[0], first, cuts)
+        case "Split":
+            start = 0
+            for part in node.outputs:
+                yield _slice(operands[0], part, [(node.axis(), start, 1)])
+                start += part.length(node.axis())
+        case _:
+            yield Move(op="reshape", sources=sources, result=first.name, argument=first.dims)
+
+
+def _slice(whole: Tensor, part: Tensor, cuts: Iterable[tuple[int, int, int]]) -> Move:
+    index: list[tuple[int | None, ...]] = [(None, None, None)] * whole.rank
+    for axis, given, step in cuts:
+        length = whole.length(axis)
+        start = min(max(given + length if given < 0 else given, 0), length - (step < 0))
+        stop = start + part.length(axis) * step
+        index[axis] = (start, stop if stop >= 0 else None, step if step != 1 else None)
+    return Move(op="slice", sources=(whole.name,), result=part.name, argument=tuple(index))
+
+
+def apply(moves: Iterable[Move], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The given values, and the result of each move whose sources are there."""
+    values = dict(given)
+    for move in moves:
+        if all(name in values for name in move.sources):
+            values[move.result] = _result(move, [values[name] for name in move.sources]).copy()
+    return values
+
+
+def _result(move: Move, arrays: Sequence[Array]) -> Array:
+    match move.op:
+        case "constant":
+            return np.array(*move.argument)
+        case "concatenate":
+            return np.concatenate(arrays, move.argument)
+        case "slice":
+            return arrays[0][tuple(slice(*cut) for cut in move.argument)]
+        case _:
+            return np.asarray(getattr(arrays[0], move.op)(move.argument))
+
+
+def as_code(moves: Sequence[Move], given: Mapping[str, str], wanted: Iterable[str], into: str) -> tuple[str, ...]:
+    """Lines that store the wanted values in the dict `into`. `given` has an expression for each starting value."""
+    wanted = list(wanted)
+    uses = Counter([*wanted, *(name for move in moves for name in move.sources if name != move.result)])
+    expressions, lines = dict(given), list[str]()
+    for move in moves:
+        expression = _expression(move, [expressions[name] for name in move.sources])
+        if uses[move.result] > 1:
+            expressions[move.result] = f"t{len(lines)}"
+            lines.append(f"t{len(lines)} = {expression}")
+        else:
+            expressions[move.result] = expression
+    return (*lines, *(f"{into}[{name!r}] = {expressions[name]}" for name in wanted))
+
+
+def _expression(move: Move, operands: Sequence[str]) -> str:
+    match move.op:
+        case "constant":
+            values = repr(move.argument[0]).replace("inf", "np.inf").replace("nan", "np.nan")
+            return f"np.array({values}, {move.argument[1]!r})"
+        case "concatenate":
+            return f"np.concatenate([{', '.join(operands)}], {move.argument})"
+        case "slice":
+            cuts = (":".join("" if end is None else str(end) for end in cut).removesuffix(":") for cut in move.argument)
+            return f"{operands[0]}[{', '.join(cuts)}]"
+        case _:
+            return f"{operands[0]}.{move.op}({move.argument!r})"

@@ -1,0 +1,97 @@
+"""Gives each tensor of a rewritten model a scale, or a reason to have none."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from operators.ir import Graph, Tensor, bounds
+from operators.ir.graph import FP16_MAX
+from rewriter.int8 import STEPS, derive, precision
+from rewriter.int8.values import activations
+from rewriter.results.deployment import KeptInHalf
+from rewriter.targets.placement import Placement
+
+_FUSE = 1.0  # between a Conv and an Add, this scale tells DLA to fuse the two and store nothing
+_UNKNOWN = "no scale follows from the given ones: --load-inputs measures it"
+_UNMEASURED = "it is empty, or behind a plugin that the CPU cannot run"
+UNBOUNDED = "it holds values that are not finite in FP16"
+_UNNAMEABLE = "a cache cannot hold its name"
+
+Measure = Callable[[Iterable[str]], Mapping[str, tuple[float, float]]]
+
+
+@dataclass(frozen=True)
+class Scales:
+    values: dict[str, float]
+    fused: frozenset[str]  # their entry is a marker, not a scale
+    sources: dict[str, int]
+    widened: int
+    fp16: tuple[KeptInHalf, ...]
+
+
+def calibrate(
+    graph: Graph,
+    placement: Placement,
+    given: Mapping[Tensor, float],
+    moved: Mapping[Tensor, float],
+    measure: Measure | None,
+) -> Scales:
+    """`given` and `moved` hold reaches: of tensors that kept their name, and of those found in another layout."""
+    tensors = activations(graph)
+    for node in graph.nodes:  # layers that a rewrite made last have no bounds yet
+        bounds.propagate(node)
+    fused = _fused(graph, given)
+    known = derive.exactly(
+        graph, {tensor: reach for tensor, reach in {**moved, **given}.items() if tensor not in fused}
+    )
+    missing = {tensor.name: tensor for tensor in tensors if tensor not in known and tensor not in fused}
+    ranges = {missing[name]: span for name, span in (measure(missing) if measure else {}).items()}
+    measured = {tensor: max(-low, high) for tensor, (low, high) in ranges.items()}
+    reaches = known | measured if measure else derive.by_bounds(graph, known)
+    reaches = derive.without_lost_negatives(graph, reaches, {tensor: high for tensor, (_, high) in ranges.items()})
+
+    followers = {x: y for x, y in derive.rectified(graph).items() if x not in given}
+    reasons = precision.kept_in_half(graph, placement)
+    for tensor in tensors:
+        if not tensor.name.isprintable():
+            reasons[tensor] = _UNNAMEABLE
+        elif tensor not in fused and not reaches.get(tensor, np.inf) <= FP16_MAX:
+            reasons.setdefault(tensor, UNBOUNDED if tensor in reaches else _UNMEASURED if measure else _UNKNOWN)
+    usable = {tensor: reaches[tensor] for tensor in tensors if tensor not in reasons and tensor not in fused}
+    shared = precision.share_scales(graph, placement, usable, followers)
+    reasons |= {tensor: precision.TOO_NARROW for tensor in usable if tensor not in shared}
+
+    # A tensor that was always 0 can have any scale.
+    values = {x.name: _FUSE if x in fused else _scale(shared[x] or 1) for x in tensors if x not in reasons}
+    scaled = (tensor for tensor in tensors if tensor not in reasons)
+    sources = Counter("given" if x in given else "measured" if x in measured else "derived" for x in scaled)
+    return Scales(
+        values=values,
+        fused=frozenset(tensor.name for tensor in fused),
+        sources={source: sources[source] for source in ("given", "derived", "measured")},
+        widened=sum(reach > usable[tensor] for tensor, reach in shared.items() if tensor not in followers),
+        fp16=_grouped(graph, {tensor: reasons[tensor] for tensor in tensors if tensor in reasons}),
+    )
+
+
+def _scale(reach: float) -> float:
+    return float(max(np.float32(reach / STEPS), np.finfo(np.float32).tiny))
+
+
+def _fused(graph: Graph, given: Mapping[Tensor, float]) -> set[Tensor]:
+    consumers = graph.consumers()
+    results = (node.outputs[0] for node in graph.nodes if node.is_op("Conv"))
+    return {x for x in results if given.get(x) == _FUSE * STEPS and [n.op for n in consumers.get(x, ())] == ["Add"]}
+
+
+def _grouped(graph: Graph, reasons: Mapping[Tensor, str]) -> tuple[KeptInHalf, ...]:
+    tensors: dict[str, list[str]] = {}
+    for tensor, reason in reasons.items():
+        tensors.setdefault(reason, []).append(tensor.name)
+    layers: dict[str, list[str]] = {reason: [] for reason in tensors}
+    for node in graph.nodes:
+        if first := next((reasons[x] for x in (*node.writes, *node.reads) if x in reasons), None):
+            layers[first].append(node.label)
+    return tuple(KeptInHalf(reason=why, tensors=tuple(tensors[why]), layers=tuple(layers[why])) for why in tensors)

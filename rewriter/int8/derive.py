@@ -1,0 +1,144 @@
+"""The reaches that follow from those of the neighbours, without running the model."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from operators.base.terms import scale_and_shift, wide
+from operators.ir import Bounds, Graph, Node, Tensor, bounds
+from operators.ir.graph import FLOATS
+
+REARRANGES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose", "Cast")
+_RECTIFIES = ("Relu", "Clip")
+_PICKS = (*REARRANGES, "Slice", "Split", "Concat", "MaxPool", "Relu", "Abs")
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "RNN", "GRU", "LSTM")
+
+Reaches = dict[Tensor, float]
+
+
+def is_learned(node: Node) -> bool:
+    """Whether the node applies the model's own weights, unlike a Conv that a rewrite made to move or to add values."""
+    return node.op in _WEIGHTED and (node.origin is None or node.origin.op in _WEIGHTED)
+
+
+def rectified(graph: Graph) -> dict[Tensor, Tensor]:
+    """The tensors that only a Relu or a Clip from 0 reads, each with the result.
+
+    What the result's reach cuts off such a tensor the result would lose anyway, so the two can share a scale.
+    """
+    consumers, results = graph.consumers(), set(graph.outputs)
+    return {
+        node.inputs[0]: node.outputs[0]
+        for node in graph.nodes
+        if node.is_op(*_RECTIFIES)
+        and (node.op == "Relu" or ((low := node.optional(1)) is not None and bounds.proven(low) == (0, 0)))
+        and consumers[node.inputs[0]] == [node]
+        and node.inputs[0] not in results
+    }
+
+
+def rectified_terms(graph: Graph) -> dict[Tensor, tuple[Tensor, Tensor]]:
+    """The terms that only such a rectified Add reads, each with the other term and the rectified result."""
+    consumers, rectifiers, results = graph.consumers(), rectified(graph), set(graph.outputs)
+    return {
+        term: (other, rectifiers[node.outputs[0]])
+        for node in graph.nodes
+        if node.is_op("Add") and node.outputs[0] in rectifiers and len(set(_operands(node))) == 2
+        for term, other in (node.inputs, node.inputs[::-1])
+        if consumers[term] == [node] and term not in results
+    }
+
+
+def without_lost_negatives(graph: Graph, known: Mapping[Tensor, float], highs: Mapping[Tensor, float]) -> Reaches:
+    """Narrows the branches of residual sums, whose reach the skip connection must share.
+
+    A term further below 0 than the other is ever above it gives a negative sum, saturated or not. `highs` has the
+    highest values that were measured.
+    """
+    reaches = dict(known)
+    for term, (other, result) in rectified_terms(graph).items():
+        if term in known and other in known:
+            high = highs.get(term, known[term])
+            if bounds.proven(other)[0] >= 0:
+                high = min(high, known.get(result, high))
+            reaches[term] = min(known[term], max(high, highs.get(other, known[other])))
+    return reaches
+
+
+def exactly(graph: Graph, known: Mapping[Tensor, float]) -> Reaches:
+    """Adds the reaches with which a tensor loses nothing that the known ones would keep."""
+    reaches = dict(known)
+    consumers, rectifiers, results = graph.consumers(), rectified(graph), set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if (reach := reaches.get(node.outputs[0])) is None:
+            continue
+        for tensor in _operands(node):
+            is_private = node.is_op("Concat", "MaxPool") and consumers[tensor] == [node] and tensor not in results
+            if node.is_op(*REARRANGES) or is_private or tensor in rectifiers:
+                reaches.setdefault(tensor, reach)
+    for node in graph.nodes:
+        operands = _operands(node)
+        has_constant = node.op == "Concat" and len(operands) < len(node.inputs)
+        if node.is_op(*_PICKS) and operands and not has_constant and all(tensor in reaches for tensor in operands):
+            for tensor in node.writes:
+                reaches.setdefault(tensor, max(reaches[operand] for operand in operands))
+    return reaches
+
+
+def by_bounds(graph: Graph, known: Mapping[Tensor, float]) -> Reaches:
+    """Adds the bounds that hold while the operands stay within their reaches.
+
+    A learned layer's bound is far too wide to be of use, so its result is bounded only through a sum that it enters.
+    """
+    reaches = dict(known)
+    consumers = graph.consumers()
+    for node in graph.nodes:
+        bound = math.inf if is_learned(node) else _bound(node, reaches)
+        for tensor in node.writes:
+            if tensor.dtype in FLOATS and tensor not in reaches:
+                reach = min(bound, _as_a_term(tensor, consumers.get(tensor, []), reaches))
+                if reach < math.inf:
+                    reaches[tensor] = reach
+    return reaches
+
+
+def _as_a_term(term: Tensor, readers: list[Node], reaches: Reaches) -> float:
+    """Past the reach of a sum plus that of the other term, the sum saturates whatever this term is."""
+    if len(readers) != 1 or not readers[0].is_op("Add", "Sub") or readers[0].outputs[0] not in reaches:
+        return math.inf
+    total = reaches[readers[0].outputs[0]]
+    # Two unknown terms are each taken to be at most twice the sum.
+    return total + max((reaches.get(x, total) for x in readers[0].inputs if x is not term), default=0)
+
+
+def _bound(node: Node, reaches: Reaches) -> float:
+    if node.is_op("Conv", "ConvTranspose", "BatchNormalization") and all(x.is_constant for x in node.reads[1:]):
+        if node.inputs[0] not in reaches:
+            return math.inf
+        gain, offset = _gain_and_offset(node)
+        return float(np.max(gain * reaches[node.inputs[0]] + np.abs(offset)))
+    for tensor in _operands(node):
+        low, high = bounds.proven(tensor)
+        reach = reaches.get(tensor, math.inf)
+        tensor.bounds = Bounds(max(low, -reach), min(high, reach))
+    bounds.propagate(node)
+    low, high = bounds.proven(node.outputs[0])
+    return max(-low, high)
+
+
+def _gain_and_offset(node: Node) -> tuple[np.ndarray, np.ndarray | float]:
+    """For each output channel, the most by which the layer can multiply a reach, and what it adds."""
+    if node.op == "BatchNormalization":
+        scale, shift = scale_and_shift(node)
+        return np.abs(scale), shift
+    weights, *rest = map(wide, node.reads[1:])
+    size = np.abs(weights)
+    if node.op == "Conv":
+        return size.reshape(len(size), -1).sum(1), rest[0] if rest else 0.0
+    overlap = math.prod(-(-k // s) for k, s in zip(size.shape[2:], node.get("strides") or [1] * 3, strict=False))
+    return overlap * size.sum(0).max(), rest[0] if rest else 0.0
+
+
+def _operands(node: Node) -> list[Tensor]:
+    return [tensor for tensor in node.reads if tensor.dtype in FLOATS and not tensor.is_constant]

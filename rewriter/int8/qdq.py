@@ -1,0 +1,190 @@
+"""Removes Q/DQ nodes, and keeps the ranges that they stood for."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from onnx import TensorProto
+
+from operators.base import Limits
+from operators.ir import ABSENT, Array, Graph, Node, Origin, Tensor
+from operators.ir.evaluate import evaluate
+
+_LEVELS: dict[int, tuple[int, int]] = {
+    TensorProto.INT8: (-128, 127),
+    TensorProto.UINT8: (0, 255),
+    TensorProto.INT16: (-32768, 32767),
+    TensorProto.UINT16: (0, 65535),
+    TensorProto.INT4: (-8, 7),
+    TensorProto.UINT4: (0, 15),
+}
+# Exporters run these on the integers themselves, between a Q and its DQ.
+_PICKS_VALUES = (
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose", "Slice", "Split", "Gather", "Concat"),
+    *("Expand", "Tile", "MaxPool", "DepthToSpace", "SpaceToDepth"),
+)
+_KEEPS_SIGN = (*_PICKS_VALUES, "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceMax")
+_NEVER_NEGATIVE = ("Relu", "Sigmoid", "HardSigmoid", "Softmax", "Abs", "Exp")
+
+
+@dataclass
+class Dequantised:
+    graph: Graph
+    reach: dict[Tensor, float] = field(default_factory=dict)
+    asymmetric: list[Tensor] = field(default_factory=list)  # their range was not centred on 0
+    restored: list[Tensor] = field(default_factory=list)  # results of the activations that a Q had absorbed
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """The values that an activation is rounded to."""
+
+    scale: tuple[float, ...]
+    zero: tuple[float, ...]
+    levels: tuple[int, int]
+
+    @property
+    def high(self) -> float:
+        return float(np.max((self.levels[1] - np.array(self.zero)) * self.scale))
+
+    @property
+    def reach(self) -> float:
+        # Without -128, which a symmetric range lacks, a plain INT8 scale carries over bit for bit.
+        return max(self.high, float(np.max((np.array(self.zero) - self.levels[0] - 1) * self.scale)))
+
+    @property
+    def is_symmetric(self) -> bool:
+        return set(self.zero) == {(sum(self.levels) + 1) // 2}
+
+    @property
+    def starts_at_zero(self) -> bool:
+        return set(self.zero) == {self.levels[0]}
+
+
+def has_qdq(graph: Graph) -> bool:
+    return any(_is(node, "QuantizeLinear") or _is(node, "DequantizeLinear") for node in graph.nodes)
+
+
+def dequantise(graph: Graph) -> Dequantised:
+    """A Q or DQ that is no part of a pair, such as the DQ of an integer input, stays."""
+    return _Remover(graph).run()
+
+
+def _is(node: Node, op: str) -> bool:
+    return node.op == op and node.domain in ("", "com.microsoft")
+
+
+class _Remover:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.nodes: list[Node] = []
+        self.result = Dequantised(graph)
+        self.replaced: dict[Tensor, Tensor] = {}
+        self.floats: dict[Tensor, tuple[Tensor, _Grid]] = {}  # quantised integers -> the floats that they stand for
+        self.needs_no_clip = set(graph.inputs)
+        captured = (tensor for node in graph.nodes for inner in node.subgraphs for tensor in inner.captures())
+        self.must_exist = {*graph.outputs, *captured}
+
+    def run(self) -> Dequantised:
+        for old in self.graph.nodes:
+            inputs = [self.replaced.get(tensor, tensor) for tensor in old.inputs]
+            node = old if inputs == old.inputs else replace(old, inputs=inputs)
+            if values := _constant_results(node):
+                for tensor, array in zip(node.writes, values, strict=True):
+                    self._replace(tensor, Tensor(tensor.name, tensor.dtype, array.shape, array), node)
+            elif not (_is(node, "DequantizeLinear") and self._remove_pair(node)):
+                self._add(node)  # whatever only made integers for a removed DQ is pruned at the end
+                self._follow_integers(node)
+        return replace(self.result, graph=self.graph.with_nodes(self.nodes).pruned())
+
+    def _add(self, node: Node) -> None:
+        self.nodes.append(node)
+        operands = node.inputs if node.op == "Concat" else node.inputs[:1]
+        is_clipped = node.is_op("Clip") and (low := node.optional(1)) and low.is_constant and np.all(low.array >= 0)
+        keeps_sign = node.is_op(*_KEEPS_SIGN) and self.needs_no_clip.issuperset(operands)
+        if keeps_sign or is_clipped or node.is_op(*_NEVER_NEGATIVE):
+            self.needs_no_clip.update(node.writes)
+
+    def _replace(self, old: Tensor, new: Tensor, node: Node) -> None:
+        if old in self.must_exist:
+            self._add(_new_node("Identity", [new], old, node))
+        else:
+            self.replaced[old] = new
+
+    def _follow_integers(self, node: Node) -> None:
+        if _is(node, "QuantizeLinear") and (grid := _grid(node, node.outputs[0])):
+            self.floats[node.outputs[0]] = self._clipped(node.inputs[0], grid, node), grid
+        elif node.is_op("Cast") and node.inputs[0] in self.floats and node["to"] == node.inputs[0].dtype:
+            self.floats[node.outputs[0]] = self.floats[node.inputs[0]]
+        elif node.is_op(*_PICKS_VALUES) and node.inputs[0] in self.floats:
+            source, grid = self.floats[node.inputs[0]]
+            operands = node.inputs if node.op == "Concat" else node.inputs[:1]
+            is_one_grid = all(x in self.floats and self.floats[x][1] == grid for x in operands)
+            if is_one_grid and len(grid.scale) == 1 and all(y.dtype == node.inputs[0].dtype for y in node.outputs):
+                outputs = [Tensor(f"{y.name}/float", source.dtype, y.shape, generated=True) for y in node.outputs]
+                inputs = [*(self.floats[x][0] for x in operands), *node.inputs[len(operands) :]]
+                self._add(replace(node, inputs=inputs, outputs=outputs))
+                self.floats |= {old: (new, grid) for old, new in zip(node.outputs, outputs, strict=True)}
+
+    def _clipped(self, source: Tensor, grid: _Grid, node: Node) -> Tensor:
+        """Quantisers drop a Relu or Relu6 where the Q's range starts at 0, since the Q then clips as it did."""
+        if not grid.starts_at_zero or source in self.needs_no_clip:
+            return source
+        result = Tensor(f"{node.label}/Clip_output", source.dtype, source.shape, generated=True)
+        ends = [Tensor.constant(f"{node.label}/bound", np.array(end, source.numpy_dtype)) for end in (0, grid.high)]
+        least, most = Limits.clip_high  # outside these, the upper end is no Relu6's, and is left to the scale
+        op, operands = ("Clip", [source, *ends]) if least <= grid.high <= most else ("Relu", [source])
+        self._add(_new_node(op, operands, result, node))
+        self.result.restored.append(result)
+        return result
+
+    def _remove_pair(self, node: Node) -> bool:
+        source, grid = self.floats.get(node.inputs[0], (ABSENT, None))
+        if grid is None or grid != _grid(node, node.inputs[0]) or source.dtype != node.outputs[0].dtype:
+            return False
+        if source not in self.result.reach and not grid.is_symmetric:
+            self.result.asymmetric.append(source)
+        self.result.reach[source] = max(grid.reach, self.result.reach.get(source, 0))
+        self._replace(node.outputs[0], source, node)
+        return True
+
+
+def _new_node(op: str, inputs: list[Tensor], output: Tensor, source: Node) -> Node:
+    origin = Origin(source.label, source.op)
+    return Node(op, inputs, [output], name=f"{source.label}/{op}", origin=origin)
+
+
+def _grid(node: Node, integers: Tensor) -> _Grid | None:
+    scale, zero = node.inputs[1], node.optional(2)
+    if integers.dtype not in _LEVELS or not all(tensor.is_constant for tensor in node.reads[1:]):
+        return None
+    scales = scale.array.astype(float).ravel()
+    zeros = zero.array.astype(float).ravel() if zero else np.zeros_like(scales)
+    return _Grid(tuple(scales), tuple(zeros), _LEVELS[integers.dtype]) if np.all(scales > 0) else None
+
+
+def _constant_results(node: Node) -> list[Array] | None:
+    """Weights keep the rounding that they were trained or calibrated with."""
+    if not all(tensor.is_constant for tensor in node.reads):
+        return None
+    quantises = _is(node, "QuantizeLinear")
+    if not (quantises or _is(node, "DequantizeLinear")):
+        return evaluate(node)
+    x, result = node.inputs[0].array, node.outputs[0]
+    scale = _spread(node, node.inputs[1].array.astype(np.float32))
+    zero = _spread(node, given.array.astype(np.float32)) if (given := node.optional(2)) else 0
+    if not result.dtype or (quantises and result.dtype not in _LEVELS):
+        return None
+    if quantises:
+        return [np.asarray(np.clip(np.rint(x / scale) + zero, *_LEVELS[result.dtype])).astype(result.numpy_dtype)]
+    return [np.asarray((x.astype(np.float32) - zero) * scale).astype(result.numpy_dtype)]
+
+
+def _spread(node: Node, parameter: Array) -> Array:
+    """A scale or zero point for the whole tensor, for each index of an axis or for each block, made to broadcast."""
+    if parameter.size == 1:
+        return parameter.reshape(())
+    dims = node.inputs[0].dims
+    axis = node.get("axis", 1) % len(dims)
+    if block := node.get("block_size", 0):
+        return np.asarray(np.take(parameter, np.arange(dims[axis]) // block, axis))
+    return parameter.reshape(-1, *[1] * (len(dims) - axis - 1))

@@ -1,0 +1,1 @@
+"""What the public functions return: plain values, which the JSON report holds field for field."""

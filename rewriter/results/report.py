@@ -1,0 +1,107 @@
+"""What `rewrite` and `check` return. The JSON report holds the same fields."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from rewriter.results.deployment import Calibration, Interface
+    from rewriter.results.verification import Build, Comparison
+
+Device = Literal["dla", "gpu", "edge", "constant"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """One node of a model, and where it is expected to run."""
+
+    name: str
+    op: str
+    device: Device
+    verdict: Literal["taken", "refused", "unknown"]
+    reason: str = ""  # why the target does not take it
+    remedy: str = ""
+    tier: str | None = None  # on DLA, how sure that is: A, B or C
+    loadable: int | None = None  # on DLA, counted from 1
+    macs: int = 0
+    origin: str | None = None  # of a new node, the node of the original that it came from
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """What the target is expected to make of a model."""
+
+    layers: int
+    gpu_layers: int  # edge layers are not counted
+    edge_layers: int
+    refused_layers: int  # what DLA leaves to the GPU or, for the tensorrt target, what the parser refuses or misreads
+    loadables: int
+    doubtful: int  # layers of tier C
+    macs: int
+    pinned: tuple[str, ...]  # DLA would take them, but the trtexec command keeps them on the GPU
+    nodes: tuple[Layer, ...] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewrite:
+    """What became of one node of the original."""
+
+    node: str
+    op: str
+    operators: tuple[str, ...]  # the one that rewrote it, then those that legalised the parts
+    layers: int  # 0: it was merged into a neighbour, or needs no layer any more
+    form: str = ""  # the spelled-out operator that it was rewritten as a part of, such as LayerNormalization
+
+
+@dataclass(frozen=True, kw_only=True)
+class Approximation:
+    """An inexact operator that the result uses."""
+
+    operator: str
+    range: str
+    fp32_error: float
+    fp16_error: float
+    measure: str
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Leftover:
+    """Nodes of the result that the target does not take, all for the same reason."""
+
+    ops: dict[str, int]  # how many there are of each type
+    reason: str
+    declined: str  # why they were not rewritten
+    remedy: str
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The outcome of `rewrite` or `check`. For `check`, `after` is what a rewrite would give."""
+
+    kind: Literal["rewrite", "check"]
+    passed: bool
+    failures: dict[str, str]  # by check: "placement", "verification" or "build"
+    source: str | None  # None for a ModelProto
+    output: str | None  # None unless a model is written
+    weights: str | None = None  # the file beside `output` that holds its weights, if they are external
+    target: str
+    trt_version: str
+    version_assumed: bool
+    before: Prediction
+    after: Prediction
+    rewrites: tuple[Rewrite, ...] = field(repr=False)
+    approximations: tuple[Approximation, ...]
+    left: tuple[Leftover, ...]
+    notices: tuple[str, ...]
+    verification: Comparison | None = None
+    build: Build | None = None
+    trtexec: str | None = None
+    set_device_type: tuple[str, ...] = ()  # layers that are better on the GPU, and that trtexec cannot pin
+    dla_io: Interface | None = None
+    int8: Calibration | None = None
+    model: ModelProto | None = field(default=None, repr=False, compare=False)  # only from a `rewrite` that passed

@@ -1,0 +1,1 @@
+"""Runs a model: backends, samples, probes and emulated rounding."""

@@ -1,0 +1,36 @@
+"""--build: parse a model and build its engine with the TensorRT that is installed."""
+
+from collections.abc import Iterator
+
+from rewriter.model.load import ModelFile
+from rewriter.results.verification import Build
+from rewriter.runtime import engine
+from rewriter.runtime.feeds import Feed, InputShapes
+from rewriter.runtime.generation import Generator
+
+
+def require_tensorrt() -> None:
+    engine.tensorrt()
+
+
+def build(file: ModelFile, input_shapes: InputShapes | None = None, *, dla: bool = False) -> Build:
+    """Open dimensions get a profile, from `input_shapes` or a guess. `dla` counts only on a machine that has one."""
+    on_dla = dla and engine.dla_cores() > 0
+    device = " for DLA" if on_dla else " for the GPU, having no DLA" if dla else ""
+    failures = []
+    for feed in _profiles(Generator(file.proto, 0, input_shapes or {})):
+        try:
+            engine.build_engine(file, feed, dla=on_dla)
+        except engine.BuildError as error:
+            failures.append(error)
+            if error.stage == "parser":
+                break
+        else:
+            return Build(True, engine.product(), f"{engine.product()} builds an engine{device}.")
+    return Build(False, engine.product(), f"{engine.product()}: {failures[0]}", tuple(failures[0].problems))
+
+
+def _profiles(generator: Generator) -> Iterator[Feed]:
+    """A feed for each guess at the open dimensions, since a model may take only some sizes."""
+    guesses = [generator.shapes(batch, length, 0) for batch, length in ((1, 32), (1, 224), (3, 3), (1, 1))]
+    return (generator.sample(1, shapes) for index, shapes in enumerate(guesses) if shapes not in guesses[:index])

@@ -1,0 +1,86 @@
+"""Finds the part of a model that can be compared: all that comes before plugins and random operators."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+
+from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper, numpy_helper
+
+from operators.ir.graph import RANDOM
+from operators.ir.reader import standard_domain
+from rewriter.model.load import ModelFile
+from rewriter.model.protos import all_nodes
+from rewriter.runtime import probe
+from rewriter.runtime.backend import LoadError
+from rewriter.runtime.runners import UNKNOWN_OPERATOR, open_runner
+
+
+@dataclass(frozen=True)
+class Reach:
+    obstacle: str  # why the first node out of reach is
+    outputs: list[str]  # the model's outputs that come before any such node
+    frontier: list[str]  # the computed tensors that those nodes, and the ones behind them, read
+
+
+def reach(model: ModelProto) -> Reach | None:
+    """None if all outputs are within reach. Local functions must have been inlined."""
+    live = set(probe.computed(model))
+    causes: dict[str, str] = {}
+    frontier = []
+    for node in model.graph.node:
+        reads = probe.reads(node)
+        inherited = next((causes[name] for name in reads if name in causes), None)
+        if cause := inherited or next(filter(None, (_obstacle(part, model) for part in all_nodes([node]))), None):
+            causes |= dict.fromkeys(filter(None, node.output), cause)
+            frontier += [name for name in reads if name in live and name not in causes]
+    names = probe.output_names(model)
+    if not (obstacle := next((causes[name] for name in names if name in causes), None)):
+        return None
+    outputs = [name for name in names if name not in causes]
+    return Reach(obstacle, outputs, [name for name in dict.fromkeys(frontier) if name not in outputs])
+
+
+def behind_plugins(model: ModelProto) -> set[str]:
+    """The tensors that the CPU cannot compute. Local functions must have been inlined."""
+    found: set[str] = set()
+    for node in model.graph.node:
+        is_known = all(_is_known(part.op_type, standard_domain(part.domain)) for part in all_nodes([node]))
+        if not (is_known and found.isdisjoint(probe.reads(node))):
+            found.update(filter(None, node.output))
+    return found
+
+
+def _obstacle(node: NodeProto, model: ModelProto) -> str | None:
+    domain = standard_domain(node.domain)
+    if not domain and (node.op_type in RANDOM or (node.op_type == "Dropout" and _drops(node, model))):
+        return f"node {probe.label(node)!r} ({node.op_type}) is random"
+    if not _is_known(node.op_type, domain):
+        return f"ONNX Runtime cannot run node {probe.label(node)!r} ({node.op_type})"
+    return None
+
+
+def _drops(dropout: NodeProto, model: ModelProto) -> bool:
+    """Whether a Dropout may be in training mode, at a ratio above 0."""
+    if len(dropout.input) < 3 or not dropout.input[2]:
+        return False
+    switches = set(dropout.input[1:])
+    constants = [tensor for tensor in model.graph.initializer if tensor.name in switches]
+    nodes = (node for node in all_nodes(model.graph.node) if node.op_type == "Constant")
+    constants += [node.attribute[0].t for node in nodes if node.output[0] in switches]
+    inline = (tensor for tensor in constants if tensor.data_type and tensor.data_location != tensor.EXTERNAL)
+    return all(numpy_helper.to_array(tensor).any() for tensor in inline)
+
+
+@cache
+def _is_known(op: str, domain: str) -> bool:
+    if defs.has(op, domain):
+        return True
+    if op.endswith("_TRT"):  # ONNX Runtime has schemas for some of TensorRT's plugins, but no kernels
+        return False
+    graph = helper.make_graph([helper.make_node(op, [], ["y"], domain=domain)], "ask", [], [ValueInfoProto(name="y")])
+    imports = [helper.make_opsetid(name, version) for name, version in ({domain: 1} | {"": 17}).items()]
+    try:
+        open_runner(ModelFile(helper.make_model(graph, opset_imports=imports, ir_version=8)), "ort-cpu")
+    except LoadError as error:  # of a known operator, it says that the inputs are missing
+        return not re.search(UNKNOWN_OPERATOR, str(error))
+    return True

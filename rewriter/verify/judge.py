@@ -1,0 +1,109 @@
+"""Judges one backend's outputs, sample by sample."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from operators.ir import Array
+from rewriter.model.load import ModelFile
+from rewriter.results.verification import OutputComparison
+from rewriter.runtime.feeds import Feed, is_float
+from rewriter.verify.conditioning import Noise
+from rewriter.verify.tolerance import Tolerance, distance, relative_rms, scaled_error
+
+ALL_NAN = "is all NaN in both models"
+
+
+@dataclass
+class _Record:
+    """One output's results so far."""
+
+    agreed: list[OutputComparison] = field(default_factory=list)
+    differed: list[OutputComparison] = field(default_factory=list)
+    undecided: list[OutputComparison] = field(default_factory=list)
+
+
+class Judge:
+    def __init__(self, truth: ModelFile, backend: str, tolerance: Tolerance, *, forgive_nan: bool = False) -> None:
+        """With `forgive_nan`, an input on which the truth gives NaN is taken to be no valid input."""
+        self.backend, self.tolerance, self.forgive_nan = backend, tolerance, forgive_nan
+        self.noise = Noise(truth, tolerance.jitter)
+        self.records: dict[str, _Record] = defaultdict(_Record)
+        self.failure: tuple[Feed, str] | None = None  # the first sample that differed, and how
+        self.excused: dict[str, int] = {}
+
+    def add(self, feed: Feed, want: dict[str, Array], got: dict[str, Array]) -> None:
+        invalid = self.forgive_nan and any(is_float(array) and np.isnan(array).any() for array in want.values())
+        for name, expected in want.items():
+            if name not in got:
+                self.fail(feed, self.unmeasured(name, "is missing"))
+            elif got[name].dtype != expected.dtype:
+                self.fail(feed, self.unmeasured(name, f"is {got[name].dtype}, expected {expected.dtype}"))
+            else:
+                self.judge(feed, name, expected, got[name], invalid)
+
+    def judge(self, feed: Feed, name: str, want: Array, got: Array, invalid: bool) -> None:
+        record, allowance = self.records[name], self.tolerance.allowance(want)
+        if want.shape != got.shape:
+            result = self.unmeasured(name, f"has shape {list(got.shape)}, expected {list(want.shape)}")
+            wrong = np.array(True)
+        else:
+            apart = distance(want, got)
+            wrong = apart > allowance
+            measures = scaled_error(want, got), float(apart.max(initial=0)), relative_rms(want, got)
+            result = OutputComparison(name, self.backend, not wrong.any(), *measures, _describe(want, got, wrong))
+            if result.passed and want.size and is_float(want) and np.isnan(want).all():
+                return record.undecided.append(replace(result, passed=False, detail=ALL_NAN))
+            if result.passed:
+                return record.agreed.append(result)
+            if invalid and np.isinf(apart[wrong]).all() and is_float(want):
+                return record.undecided.append(replace(result, detail="has NaN in other places than the original's"))
+        excused = not self.failure and self.noise.excuse(feed, name, want, got, allowance)
+        if excused is None:
+            return record.undecided.append(replace(result, detail="differs, but rounding alone changes it as much"))
+        if not excused:
+            return self.fail(feed, result)
+        self.excused[name] = max(self.excused.get(name, 0), int(np.count_nonzero(wrong)))
+        error = result.error if math.isfinite(result.error) else scaled_error(want, np.where(wrong, want, got))
+        return record.agreed.append(replace(result, passed=True, error=error))
+
+    def unmeasured(self, name: str, detail: str) -> OutputComparison:
+        return OutputComparison.unmeasured(name, self.backend, detail)
+
+    def fail(self, feed: Feed, result: OutputComparison) -> None:
+        self.records[result.name].differed.append(result)
+        self.failure = self.failure or (feed, f"on {self.backend}, output {result.name!r} {result.detail}")
+
+    @property
+    def outputs(self) -> list[OutputComparison]:
+        decisive = (record.differed or record.agreed or record.undecided for record in self.records.values())
+        return [max(results, key=lambda result: result.error) for results in decisive]
+
+    @property
+    def doubts(self) -> list[str]:
+        """The outputs that no sample decided."""
+        return [f"output {output.name!r} {output.detail}" for output in self.outputs if not output.passed]
+
+    @property
+    def warnings(self) -> list[str]:
+        excused = [
+            f"On {self.backend}, {count:,} of the values of output {name!r} are out of tolerance, but rounding alone "
+            "moves the original's as far (near-ties, or sums that cancel)."
+            for name, count in self.excused.items()
+        ]
+        return excused + [
+            f"Some samples did not count: on them, output {name!r} {record.undecided[0].detail}."
+            for name, record in self.records.items()
+            if record.undecided and record.agreed and record.undecided[0].detail != ALL_NAN
+        ]
+
+
+def _describe(want: Array, got: Array, wrong: Array) -> str:
+    if not wrong.any():
+        return ""
+    worst = np.unravel_index(np.argmax(np.where(wrong, distance(want, got), -1)), want.shape)
+    found, expected = (f"{float(side[worst]):.7g}" if is_float(want) else f"{side[worst]}" for side in (got, want))
+    where = f"[{', '.join(map(str, worst))}]"
+    return f"differs in {np.count_nonzero(wrong):,} of {want.size:,} values: {where} is {found}, expected {expected}"

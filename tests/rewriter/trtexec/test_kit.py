@@ -1,0 +1,109 @@
+"""The folder for a board with only trtexec, run against a stand-in."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from helpers import ROOT, model
+
+from rewriter.errors import InputError
+from rewriter.trtexec.exported import read_outputs
+
+needs_shell = pytest.mark.skipif(not shutil.which("sh"), reason="there is no POSIX shell")
+ODD_NAME = 'in:0 $(touch made) "x"'
+
+
+def run_on_board(*flags, version=100300):
+    trtexec = Path("trtexec")
+    trtexec.write_text(
+        f'#!/bin/sh\nexec {shlex.join([sys.executable, str(ROOT / "tests/support/mock_trtexec.py")])} "$@"\n'
+    )
+    trtexec.chmod(0o755)
+    environment = os.environ | {"TRTEXEC": "./trtexec", "MOCK_VERSION": str(version)}
+    return subprocess.run(["sh", "the kit/run.sh", *flags], env=environment, capture_output=True).returncode
+
+
+def write_kit(cli, op="Log"):
+    for path, last in (("a.onnx", "Log"), ("b.onnx", op)):
+        built = model(f"(float[N,4] x, int64[3] ids) => (float[N,3] y) {{ g = Gather<axis=1>(x, ids) y = {last}(g) }}")
+        built.graph.input[0].name = built.graph.node[0].input[0] = ODD_NAME
+        onnx.save(built, path)
+    np.savez("in.npz", **{ODD_NAME: np.float32([[2, -1, 0, 5], [1, 2, 3, 4]]), "ids": np.array([1, 2, 3])})
+    assert cli("kit", "write", "the kit", "a.onnx", "b.onnx", "--load-inputs", "in.npz").code == 0
+
+
+@needs_shell
+@pytest.mark.parametrize("version", [8502, 100300, 110100])
+def test_the_round_trip_passes(cli, version):
+    write_kit(cli)
+    assert run_on_board(version=version) == 0
+    assert cli("kit", "compare", "the kit").code == 0
+    assert not Path("the kit/made").exists()
+
+
+@needs_shell
+def test_what_went_wrong_on_the_board_fails(cli):
+    write_kit(cli, "Sqrt")
+    assert "has no results" in cli("kit", "compare", "the kit").err
+    assert run_on_board() == 0
+    assert "The models differ" in cli("kit", "compare", "the kit").out
+
+    log = Path("the kit/results/model/build.log")
+    log.write_text(log.read_text().replace("[I] [TRT] [DlaLayer] {ForeignNode[a...b]}\n", ""))
+    fallback = cli("kit", "compare", "the kit")
+    assert fallback.code == 1
+    assert "no layer on DLA" in fallback.out
+
+    assert run_on_board("--nonsense") == 1
+    assert "does not build: Unknown option" in cli("kit", "compare", "the kit").out
+
+
+@needs_shell
+def test_selftests_make_a_kit(cli):
+    assert cli("kit", "write", "the kit", "--selftest", "Xor").code == 0
+    assert "not empty" in cli("kit", "write", "the kit", "--selftest", "Xor").err
+    assert run_on_board() == 0
+    assert cli("kit", "compare", "the kit", "--report", "r.json").code == 0
+    assert json.loads(Path("r.json").read_text())["outputs"]
+
+
+def test_generated_samples_share_one_shape(cli):
+    onnx.save(model("(float[N,300] x) => (float[N,300] y) { y = Neg(x) }"), "a.onnx")
+    assert cli("kit", "write", "kit", "a.onnx", "a.onnx", "--device", "gpu").code == 0
+    assert [path.stat().st_size for path in Path("kit").rglob("*.bin")] == [1200] * 3
+
+
+def exported(dims, values, name="y"):
+    return f'[\n  {{ "name" : "{name}"\n  , "dimensions" : "{dims}"\n  , "values" : [ {values} ]\n  }}\n]\n'
+
+
+@pytest.mark.parametrize(
+    ("dims", "values", "expected"),
+    [
+        ("2x2", "1e+06, -nan, inf, -0.5", np.float32([[1e6, np.nan], [np.inf, -0.5]])),
+        ("", "9007199254740993", np.array(2**53 + 1)),
+        ("2", "1, 0", np.array([True, False])),
+        ("0x4", "", np.zeros((0, 4), np.float32)),
+        ("4", "\xc8, ,, ], \r", np.uint8([200, 44, 93, 13])),
+        ("2", "200, 7", np.uint8([200, 7])),
+        ("1x-1", "Final shape is 1x2 reported by the output allocator.\n4, 5", np.array([[4, 5]])),
+    ],
+)
+def test_reads_trtexecs_outputs(tmp_path, dims, values, expected):
+    name = 'a\\b"c' if dims == "2x2" else "y"
+    (tmp_path / "0.json").write_bytes(exported(dims, values, name).encode("latin-1"))
+    np.testing.assert_array_equal(read_outputs(tmp_path / "0.json", {name: expected})[name], expected, strict=True)
+
+
+@pytest.mark.parametrize("text", ["", "{}x", exported("3", "1, 2"), exported("2", "1, 2")[:-9], exported("2", "1, x")])
+def test_damaged_outputs_are_refused(tmp_path, text):
+    (tmp_path / "0.json").write_text(text)
+    with pytest.raises(InputError, match="copy it again"):
+        read_outputs(tmp_path / "0.json", {"y": np.zeros(2)})
