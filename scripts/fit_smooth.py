@@ -10,8 +10,8 @@ import numpy as np
 from operators.decompositions import fitted
 from operators.ir import Array
 
-GELU_REACH = 6
-ERF_REACH = 4
+GELU_RANGE = 6
+ERF_RANGE = 4
 MISH_CENTRE = 0.375  # near log(2) / 2, where the polynomial converges fastest, and exact in FP16
 
 erf = np.vectorize(math.erf)
@@ -51,16 +51,16 @@ class Problem:
 PROBLEMS = {
     "GELU": Problem(
         degree=4,
-        span=(0, 2 * GELU_REACH),
+        span=(0, 2 * GELU_RANGE),
         target=lambda x: x * (1 + erf(x / math.sqrt(2))) / 2,
-        variable=lambda x: np.minimum(x / GELU_REACH, 1),
+        variable=lambda x: np.minimum(x / GELU_RANGE, 1),
         form=lambda x, p: x * sigmoid(x * p),
     ),
     "ERF": Problem(
         degree=4,
-        span=(0, 2 * ERF_REACH),
+        span=(0, 2 * ERF_RANGE),
         target=erf,
-        variable=lambda x: np.minimum(x / ERF_REACH, 1),
+        variable=lambda x: np.minimum(x / ERF_RANGE, 1),
         form=lambda x, p: np.tanh(x * p),
     ),
     "MISH": Problem(
@@ -89,7 +89,7 @@ PROBLEMS = {
 
 def source() -> str:
     lines = ['"""Polynomials, highest power first. Written by scripts/fit_smooth.py."""', ""]
-    lines += [f"GELU_REACH = {GELU_REACH}", f"ERF_REACH = {ERF_REACH}", f"MISH_CENTRE = {MISH_CENTRE}", ""]
+    lines += [f"GELU_RANGE = {GELU_RANGE}", f"ERF_RANGE = {ERF_RANGE}", f"MISH_CENTRE = {MISH_CENTRE}", ""]
     for name, problem in PROBLEMS.items():
         coefficients, error = problem.solve()
         lines.append(f"{name} = ({', '.join(f'{value:.8g}' for value in coefficients)})  # {error:.1e}")

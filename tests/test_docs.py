@@ -9,7 +9,7 @@ import pytest
 from example import example
 from helpers import ROOT
 
-from operators import registry
+from operators.registry import built_in
 from rewriter.cli import rewrite
 from rewriter.selftest import run_case
 
@@ -56,9 +56,8 @@ def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
 def example_operator(monkeypatch):
     names = {}
     exec(python_blocks("docs/adding-an-operator.md")[0], names)
-    operator, others = names["SoftShrink"](), registry.all_operators()
-    monkeypatch.setattr(registry, "all_operators", lambda: (operator, *others))
-    monkeypatch.setattr(registry, "_by_op_type", registry._by_op_type.__wrapped__)
+    operator, others = names["SoftShrink"](), built_in()
+    monkeypatch.setattr("operators.registry.built_in", lambda: (operator, *others))
     return operator
 
 

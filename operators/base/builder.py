@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from operators.ir import schemas
+from operators.base.limits import Limits
+from operators.ir import Decline, schemas
 from operators.ir.bounds import propagate
 from operators.ir.evaluate import evaluate
 from operators.ir.graph import ABSENT, Array, Node, Operand, Tensor, active_builder
@@ -15,13 +16,31 @@ from operators.ir.inference import infer
 
 OPSET = 17
 
+Results: TypeAlias = Tensor | Sequence[Tensor | None]  # a node's outputs; None stands for one that cannot be had
+
 
 class Builder:
     """Collects the nodes of one replacement. It names them, wraps constants, infers shapes and folds constants."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(
+        self, prefix: str, limits: Limits | None = None, decompose: Callable[[Node, Builder], Results] | None = None
+    ) -> None:
         self.prefix = prefix
         self.nodes: list[Node] = []
+        self._limits, self._decompose = limits, decompose
+
+    @property
+    def limits(self) -> Limits:
+        """Those of the DLA that the replacement is for."""
+        if self._limits is None:
+            raise Decline("this form is only for DLA")
+        return self._limits
+
+    def decompose(self, node: Node) -> list[Tensor | None]:
+        """Write the decomposition of some other node, and give its outputs."""
+        if self._decompose is None:
+            raise Decline(f"{node.op} has no other form")
+        return listed(self._decompose(node, self))
 
     def __enter__(self) -> Builder:
         self._token = active_builder.set(self)
@@ -123,6 +142,10 @@ class Builder:
 
     def tanh(self, x: Tensor) -> Tensor:
         return self.op("Tanh", x)
+
+
+def listed(results: Results) -> list[Tensor | None]:
+    return [results] if isinstance(results, Tensor) else list(results)
 
 
 def integers(values: Array | Sequence[int] | int) -> Array:

@@ -5,44 +5,44 @@ from dataclasses import dataclass
 from operators.ir.integers import ceil_div
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Orin with TensorRT 10.3, in FP16. Other chips and versions replace fields."""
+    """What one chip takes under one TensorRT, in FP16. The values are in the chip table of the targets."""
 
-    batch: int = 4096
-    axis: int = 8192
-    loadables: int = 16
-    tensor_bytes: int = 1 << 30  # all intermediate tensors of one loadable
-    weight_bytes: int = 512 << 20
+    batch: int
+    axis: int
+    loadables: int
+    tensor_bytes: int  # all intermediate tensors of one loadable
+    weight_bytes: int
 
-    conv_kernel: int = 32
-    conv_stride: int = 8
-    conv_dilation: int = 32
-    buffer_banks: int = 15  # there are 16, but a Conv that needs exactly 16 has been seen refused
-    deconv_kernel: int = 32  # the stride too
-    deconv_square: int = 22  # a kernel and stride above this on both axes is disabled
+    conv_kernel: int
+    conv_stride: int
+    conv_dilation: int
+    buffer_banks: int
+    deconv_kernel: int  # the stride too
+    deconv_square: int  # a kernel and stride above this on both axes is disabled
 
-    pool_window: int = 8
-    pool_stride: int = 16
-    pool_padding: int = 7
-    pool_excludes_padding: bool = True  # whether an average may leave the padding uncounted
+    pool_window: int
+    pool_stride: int
+    pool_padding: int
+    pool_excludes_padding: bool  # whether an average may leave the padding uncounted
 
-    clip_high: tuple[int, int] = (1, 127)
-    softmax_vector: int = 8192  # when every other axis is 1
-    softmax_axis: int = 1024
-    resize_nearest: int = 32
-    resize_linear: int = 4
-    lrn_windows: tuple[int, ...] = (3, 5, 7, 9)
+    clip_high: tuple[int, int]
+    softmax_vector: int  # when every other axis is 1
+    softmax_axis: int
+    resize_nearest: int
+    resize_linear: int
+    lrn_windows: tuple[int, ...]
 
-    image_row_bytes: int = 64  # a row of a dla_hwc4 input is padded to a multiple of this
-    image_groups: int = 4  # of the Conv that reads such an input
+    image_row_bytes: int  # a row of a dla_hwc4 input is padded to a multiple of this
+    image_groups: int  # of the Conv that reads such an input
 
-    softmax: bool = True
-    slice: bool = True
-    shuffle: bool = True
-    broadcast: bool = True  # from (N,C,1,1) and (N,1,1,1)
-    reduce_max: bool = True
-    reshape_beside_slice: bool = True  # or beside Concat
+    softmax: bool
+    slice: bool
+    shuffle: bool
+    broadcast: bool  # from (N,C,1,1) and (N,1,1,1)
+    reduce_max: bool
+    reshape_beside_slice: bool  # or beside Concat
 
     @staticmethod
     def banks(channels: int, padded_width: int, kernel: tuple[int, int], dilation_h: int = 1) -> int:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Flag, auto
 from typing import ClassVar
 
-from operators.base.builder import Builder
+from operators.base.builder import Builder, Results
 from operators.base.case import Case
-from operators.ir.graph import Node, Tensor
+from operators.ir.graph import Node
 
 
 class Serves(Flag):
@@ -65,5 +65,5 @@ class Decomposition(Operator):
     """Ordinary ONNX maths at any rank, with no thought of layout."""
 
     @abstractmethod
-    def reconstruct(self, node: Node, b: Builder) -> Tensor | Sequence[Tensor | None]:
+    def reconstruct(self, node: Node, b: Builder) -> Results:
         """The node's outputs, built from simpler nodes. None stands for an output that cannot be had."""

@@ -6,10 +6,10 @@ import numpy as np
 
 from operators.base import Array, Builder, Node, Tensor, require
 from operators.ir import bounds
-from operators.ir.graph import FLOATS, FP16_MAX
+from operators.ir.fp16 import FP16_MAX, FP16_NORMAL
+from operators.ir.graph import FLOATS
 
 SPELLED_OUT = "spelled-out"  # the domain of a node that stands for several recognised ones; never written to a model
-FP16_NORMAL = 2.0**-14
 MIXED = "absolute up to 1, then relative"  # a measure of error
 
 

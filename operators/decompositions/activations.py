@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from operators.base import Builder, Case, Decomposition, Input, Limits, Node, Tensor, require
+from operators.base import Builder, Case, Decomposition, Input, Node, Tensor, require
 from operators.base.terms import real, scaled
 from operators.ir import bounds
-from operators.ir.graph import FP16_MAX
+from operators.ir.fp16 import FP16_MAX
 
 
 def clamp(b: Builder, x: Tensor, low: float, high: float) -> Tensor:
@@ -24,7 +24,7 @@ def clamp(b: Builder, x: Tensor, low: float, high: float) -> Tensor:
 
 def _ramp(b: Builder, x: Tensor, high: float) -> Tensor:
     """clip(x, 0, high), scaled by a power of two into the bounds that DLA takes."""
-    least, most = Limits.clip_high
+    least, most = b.limits.clip_high
     if high == math.inf:
         return b.relu(x)
     if high < least:

@@ -1,7 +1,7 @@
 """Polynomials, highest power first. Written by scripts/fit_smooth.py."""
 
-GELU_REACH = 6
-ERF_REACH = 4
+GELU_RANGE = 6
+ERF_RANGE = 4
 MISH_CENTRE = 0.375
 
 GELU = (-1.3341044, 0.27617502, 2.6411374, -0.010880919, 1.5964438)  # 4.7e-06

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from operators.base import Builder, Case, Decomposition, Input, Limits, Node, Tensor, require, weights
+from operators.base import Builder, Case, Decomposition, Input, Node, Tensor, require, weights
 from operators.base.terms import along, finite, real, scaled
 
 
@@ -35,11 +35,11 @@ class CumSum(Decomposition):
         yield Case([(1, 6, 3, 4), np.int64(1)])
         yield Case([(2, 3, 5), np.int32(-1)], exclusive=1, reverse=1)
         yield Case([(7,), np.int64(0)], exclusive=1)
-        yield Case([(Limits.axis + 1,), np.int64(0)]).declined(f"above {Limits.axis}")
+        yield Case([(8193,), np.int64(0)]).declined("above 8192")
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, axis = finite(real(node.inputs[0])), node.axis()
-        require(x.length(axis) <= Limits.axis, f"its axis of {x.length(axis)} is above {Limits.axis}")
+        require(x.length(axis) <= b.limits.axis, f"its axis of {x.length(axis)} is above {b.limits.axis}")
         later = np.tri(x.length(axis), k=-node["exclusive"], dtype=x.numpy_dtype)
         return along(b, x, axis, later if node["reverse"] else later.T)
 

@@ -23,7 +23,7 @@ from operators.base import (
 )
 from operators.base.terms import MIXED, SPELLED_OUT, affine, finite, real, reduced_axes, scaled
 from operators.decompositions import powers
-from operators.ir.graph import FP16_MAX
+from operators.ir.fp16 import FP16_MAX
 
 _MOST_SIZED_BY_MEAN = 2048  # among more values, one outlier's square could overflow unless the largest sets the scale
 _MOST_VALUES = 1 << 26

@@ -8,14 +8,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from operators.base import Array, Builder, Limits, Tensor, require
+from operators.base import Array, Builder, Tensor, require
 from operators.base.terms import scaled
-from operators.ir.graph import FP16_MAX
+from operators.ir.fp16 import FP16_MAX
 
 SMALLEST_RADICAND = 2.0**-28  # with a lower first knot, Newton's steps would overflow FP16 at 0
 LARGEST_OPERAND = 2.0**32  # any FP16 value's square. Past the last knot Newton's steps diverge, in FP32 too
 
-_MOST_BANK_VALUES = Limits.tensor_bytes // 8  # two such tensors in FP16, in half of a loadable's memory
 _TANH_IS_ONE = 8.0
 _LOG_STEP = 0.75  # the logarithm of the ratio of two slopes. It is also their weight, so FP16 must hold it exactly
 
@@ -84,7 +83,8 @@ def _bank(
     A slope so steep that its product would overflow FP16 reads a copy of v that is clipped where it is flat anyway.
     """
     widened = v.size * len(slopes)
-    require(widened <= _MOST_BANK_VALUES, f"its DLA form holds {widened} values at once, above {_MOST_BANK_VALUES}")
+    most = b.limits.tensor_bytes // 8  # two such tensors in FP16, in half of a loadable's memory
+    require(widened <= most, f"its DLA form holds {widened} values at once, above {most}")
     total, high = None, min(high, FP16_MAX)
     while True:
         steepest = 2.0 ** math.floor(math.log2(FP16_MAX / max(high, 1)))

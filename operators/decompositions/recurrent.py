@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from operators.base import Array, Builder, Case, Decomposition, Input, Limits, Node, Tensor, ints, require, weights
+from operators.base import Array, Builder, Case, Decomposition, Input, Node, Tensor, ints, require, weights
 from operators.base.case import CaseInput
 from operators.base.terms import affine, is_filled_with, real
 from operators.decompositions.logic import select
@@ -124,7 +124,7 @@ class _Recurrent(Decomposition):
         steps, batch, _ = x.dims
         backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[node["direction"]]
         lengths = np.array(node.get("sequence_lens", [steps] * batch))
-        self._require_affordable(node, steps, len(backwards))
+        self._require_affordable(b, node, steps, len(backwards))
         require(x.size and lengths.min() > 0 and lengths.max() <= steps, "a sequence is empty, or longer than X")
         activations, each = (
             _activations(node, b, self.default_activations * len(backwards)),
@@ -144,9 +144,9 @@ class _Recurrent(Decomposition):
         y = b.move_axis(y, 2, 0) if node.get("layout") else y
         return [y, *(swapped(b.concat(parts, 0)) for parts in zip(*finals, strict=True))]
 
-    def _require_affordable(self, node: Node, steps: int, directions: int) -> None:
+    def _require_affordable(self, b: Builder, node: Node, steps: int, directions: int) -> None:
         require(steps * directions <= MOST_STEPS, f"it unrolls to {steps * directions} steps, above {MOST_STEPS}")
-        copies, most = 2 * steps * node.inputs[2].size >> 20, Limits.weight_bytes >> 20
+        copies, most = 2 * steps * node.inputs[2].size >> 20, b.limits.weight_bytes >> 20
         require(copies <= most, f"its steps would hold {copies} MiB of weights, above {most}")
 
 

@@ -134,8 +134,8 @@ def _filter(node: Node, at: Array, axis: _Axis) -> tuple[Array, Array]:
     """The input positions that each output reads, some past the border, and their weights."""
     require(node["mode"] in ("linear", "cubic"), f"the mode {node['mode']} is not known")
     shrink = min(float(axis.scale), 1.0) if node.get("antialias") else 1.0
-    reach = math.ceil((2 if node["mode"] == "cubic" else 1) / shrink)
-    taps = np.floor(at)[:, None] + np.arange(1 - reach, reach + 1)
+    radius = math.ceil((2 if node["mode"] == "cubic" else 1) / shrink)
+    taps = np.floor(at)[:, None] + np.arange(1 - radius, radius + 1)
     d = np.abs(taps - at[:, None]) * shrink
     if node["mode"] == "cubic":
         a = node["cubic_coeff_a"]

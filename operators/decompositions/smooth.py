@@ -11,19 +11,19 @@ import numpy as np
 from operators.base import Approximation, Builder, Case, Decomposition, Input, Node, Tensor, require
 from operators.base.terms import MIXED, real, scaled
 from operators.decompositions import fitted, powers
-from operators.ir.graph import FP16_MAX
+from operators.ir.fp16 import FP16_MAX
 
 
-def polynomial(t: Tensor, coefficients: Sequence[float], reach: float = 1) -> Tensor:
-    """p(t / reach) by Horner's rule, highest power first."""
-    total = t * (coefficients[0] / reach) + coefficients[1]
+def polynomial(t: Tensor, coefficients: Sequence[float], limit: float = 1) -> Tensor:
+    """p(t / limit) by Horner's rule, highest power first."""
+    total = t * (coefficients[0] / limit) + coefficients[1]
     for coefficient in coefficients[2:]:
-        total = scaled(total * t, 1 / reach) + coefficient
+        total = scaled(total * t, 1 / limit) + coefficient
     return total
 
 
-def _size(b: Builder, x: Tensor, reach: float) -> Tensor:
-    return b.clip(b.op("Abs", x), 0, reach)
+def _size(b: Builder, x: Tensor, limit: float) -> Tensor:
+    return b.clip(b.op("Abs", x), 0, limit)
 
 
 def _cases(**attrs: float | str) -> Iterator[Case]:
@@ -44,11 +44,11 @@ class Gelu(Decomposition):
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x = real(node.inputs[0])
-        size = _size(b, x, fitted.GELU_REACH)
+        size = _size(b, x, fitted.GELU_RANGE)
         if node.get("approximate") == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
             slope = math.sqrt(8 / math.pi)
             return x * b.sigmoid(x * (size * size * (0.044715 * slope) + slope))
-        return x * b.sigmoid(x * polynomial(size, fitted.GELU, fitted.GELU_REACH))
+        return x * b.sigmoid(x * polynomial(size, fitted.GELU, fitted.GELU_RANGE))
 
 
 class Erf(Decomposition):
@@ -61,7 +61,7 @@ class Erf(Decomposition):
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x = real(node.inputs[0])
-        return b.tanh(x * polynomial(_size(b, x, fitted.ERF_REACH), fitted.ERF, fitted.ERF_REACH))
+        return b.tanh(x * polynomial(_size(b, x, fitted.ERF_RANGE), fitted.ERF, fitted.ERF_RANGE))
 
 
 class Mish(Decomposition):

@@ -15,7 +15,9 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.ir.decline import Decline
-from operators.ir.graph import FLOATS, FP16_MAX, Array, Bounds, Graph, Node, Tensor
+from operators.ir.fp16 import FP16_MAX
+from operators.ir.graph import FLOATS, Array, Bounds, Graph, Node, Tensor
+from operators.ir.kinds import CASTS, PICKS, WEIGHTED
 
 Interval: TypeAlias = tuple[float, float]
 
@@ -26,13 +28,13 @@ _UNKNOWN = Bounds()
 _ANY: Interval = (-math.inf, math.inf)
 _REALS = (*FLOATS, TensorProto.DOUBLE)
 _WHOLE: dict[int, Interval] = {TensorProto.BOOL: (0, 1), TensorProto.UINT8: (0, 255), TensorProto.INT8: (-128, 127)}
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "RNN", "GRU", "LSTM", "Gather")
+_WEIGHTED = (*WEIGHTED, "Gather")
 _LARGEST_WEIGHT_READ = 1 << 16  # masks and fill values are always read; trained weights above this are not
 
 # Each value of the result is one of the first input's, or lies between two of them.
 _WITHIN_INPUT = {
-    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Expand", "Tile"),
-    *("Gather", "GatherElements", "GatherND", "DepthToSpace", "SpaceToDepth", "Cast", "CastLike"),
+    *PICKS,
+    *CASTS,
     *("MaxPool", "GlobalMaxPool", "GlobalAveragePool", "ReduceMax", "ReduceMin", "ReduceMean"),
 }
 _FIXED: dict[str, Interval] = {
@@ -51,7 +53,7 @@ _INCREASING: dict[str, Callable[[Array], Array]] = {
     "Sqrt": lambda x: np.sqrt(np.maximum(x, 0)),
 }
 _BOUNDED = {"Softmax", "Hardmax", "Sigmoid", "HardSigmoid", "Tanh", "Erf", "Clip", "Max", "Min", "Relu"}
-_UNRULY = {"Log1p", "ReduceLogSum", "Sinh", "Cosh", "Tan", "Asin", "Acos", "Acosh", "Atanh"}
+_MAY_BE_INFINITE = {"Log1p", "ReduceLogSum", "Sinh", "Cosh", "Tan", "Asin", "Acos", "Acosh", "Atanh"}
 
 
 def of(tensor: Tensor) -> Bounds:
@@ -163,7 +165,7 @@ def _is_finite(node: Node, operands_are: bool, largest: float) -> bool:
             is_whole = last.is_constant and not np.any(last.array % 1)
             has_pole = not last.is_constant or np.any(last.array < 0)
             return operands_are and (is_whole or of(x).low >= 0) and (not has_pole or _excludes_zero(x))
-    return operands_are and node.op not in _UNRULY
+    return operands_are and node.op not in _MAY_BE_INFINITE
 
 
 def _excludes_zero(tensor: Tensor) -> bool:

@@ -1,10 +1,23 @@
-"""How a rewrite says no."""
+"""How a rewrite says no. Code steers by a decline's type, and never by its text."""
 
 
 class Decline(Exception):
     """A precondition of a rewrite does not hold. The message is the reason that the user sees."""
 
 
-def require(condition: object, reason: str) -> None:
+class BatchDecline(Decline):
+    """The batch axis stands in the way, so the rewrite may succeed with the batch folded into other axes."""
+
+
+def require(condition: object, reason: str, kind: type[Decline] = Decline) -> None:
     if not condition:
-        raise Decline(reason)
+        raise kind(reason)
+
+
+def require_same_batch(condition: object) -> None:
+    require(condition, "DLA cannot move data across the batch axis", BatchDecline)
+
+
+def detached(decline: Decline) -> Decline:
+    """A copy to keep, without the traceback that holds every array of the attempt alive."""
+    return type(decline)(*decline.args)

@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from operators.ir.graph import ABSENT, RANDOM, Array, Node
+from operators.ir.graph import ABSENT, Array, Node
 from operators.ir.inference import standalone_proto, type_of
+from operators.ir.kinds import RANDOM, RESHAPES
 
 GROWTH_LIMIT = 2**22  # a result of this many elements is folded only from an operand that is as large
 _WORK_LIMIT = 2**34  # multiplications
@@ -184,7 +185,6 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Floor": np.floor,
     "Greater": np.greater,
     "GreaterOrEqual": np.greater_equal,
-    "Identity": np.asarray,
     "Less": np.less,
     "LessOrEqual": np.less_equal,
     "Log": np.log,
@@ -208,7 +208,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 # Each takes the node and its operands. The caller gives the result its type.
 _NUMPY: dict[str, Callable[..., Any]] = {
     **{op: _plain(function) for op, function in _ELEMENTWISE.items()},
-    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshape),
+    **dict.fromkeys(RESHAPES, _reshape),
     "Cast": _cast,
     "CastLike": _cast,
     "Concat": lambda node, *parts: np.concatenate(parts, node["axis"]),

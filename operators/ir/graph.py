@@ -21,8 +21,6 @@ Shape: TypeAlias = tuple[int, ...]
 Dim: TypeAlias = int | str | None  # a size, the name of an open dimension, or unknown
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
-FP16_MAX = 65504.0
-RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 _OPEN_DIMS = frozenset((str, type(None)))
 
 Operand: TypeAlias = "Tensor | Array | np.generic | float | Sequence[float] | None"

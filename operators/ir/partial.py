@@ -14,6 +14,7 @@ from onnx import TensorProto
 from operators.ir.decline import Decline
 from operators.ir.evaluate import slice_of
 from operators.ir.graph import ABSENT, Array, Dim, Node, Tensor
+from operators.ir.kinds import RESHAPES
 
 _LONGEST = 64
 _TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
@@ -148,7 +149,7 @@ def _cast(node: Node, x: Array) -> Array:
 
 
 _RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), lambda _, x, *__: x),
+    **dict.fromkeys(RESHAPES, lambda _, x, *__: x),
     "Shape": _shape,
     "Cast": _cast,
     "Concat": lambda node, *parts: np.concatenate(parts, node["axis"]),

@@ -1,4 +1,4 @@
-"""Where runtimes and ONNX's inference disagree, the runtimes are right: they are what the model was tested on."""
+"""Forms that runtimes accept and ONNX's inference does not. We follow the runtimes, which the model was tested on."""
 
 from dataclasses import replace
 
@@ -8,8 +8,8 @@ from onnx import TensorProto
 from operators.ir.decline import Decline, require
 from operators.ir.graph import Node, Tensor
 from operators.ir.inference import infer
+from operators.ir.kinds import POOLS
 
-POOLS = ("AveragePool", "LpPool", "MaxPool")
 _POOLS_DROP_LATE_WINDOWS = 22  # runtimes do so at every opset, ONNX's inference only from this one
 
 
@@ -60,7 +60,7 @@ def without_late_windows(pool: Node) -> Node:
     return replace(pool, attrs=attrs | {"pads": [*begins.tolist(), *(ends + overhang).tolist()]}, source=None)
 
 
-def infer_leniently(node: Node) -> None:
+def infer_like_runtimes(node: Node) -> None:
     """Like `infer`, but it declines only what no runtime would run."""
     if node.is_op(*POOLS) and node.attrs.get("ceil_mode"):
         node = replace(node, opset=max(node.opset, _POOLS_DROP_LATE_WINDOWS))

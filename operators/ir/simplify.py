@@ -13,12 +13,12 @@ from operators.ir.decline import Decline
 from operators.ir.evaluate import GROWTH_LIMIT, evaluate
 from operators.ir.graph import ABSENT, Dim, Graph, Node, Tensor
 from operators.ir.partial import PartialValues
-from operators.ir.runtime_quirks import infer_leniently, unambiguous
+from operators.ir.runtime_quirks import infer_like_runtimes, unambiguous
 
 _FRUGAL_LIMIT = 2**18  # elements
 _TOTAL_GROWTH_LIMIT = 2**28  # elements that all folds together may add to a model
 # Edited models have such nodes, and TensorRT often builds them all the same.
-_PARDONED = (
+_TOLERATED = (
     "Unrecognized attribute",
     "has unsupported type",
     "has inconsistent type",
@@ -90,10 +90,10 @@ class Simplifier:
             return node
         node = unambiguous(node)
         try:
-            infer_leniently(node)
+            infer_like_runtimes(node)
         except (Decline, ValueError) as error:
             reason = str(error.__cause__ or error).splitlines()[0]
-            if self.strict and not any(fault in reason for fault in _PARDONED):
+            if self.strict and not any(fault in reason for fault in _TOLERATED):
                 raise InvalidNodeError(node, reason) from error
             self.invalid[node] = reason
             return node

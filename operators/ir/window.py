@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from operators.ir import Node, require
-from operators.ir.integers import ceil_div
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,11 @@ class Window:
         return replace(self, before=before, after=after)
 
 
-def windows_of(node: Node, kernel: Sequence[int]) -> list[Window]:
-    """The windows of a Conv or a pool, with `auto_pad` spelled out. `ceil_mode` is left to the pool."""
+def windows_of(node: Node, kernel: Sequence[int], *, must_agree: bool = True) -> list[Window]:
+    """The windows of a Conv or a pool, with `auto_pad` spelled out. `ceil_mode` is left to the pool.
+
+    With `must_agree`, as for a rewrite, it declines a form that runtimes compute differently.
+    """
     count, mode = len(kernel), node.get("auto_pad", "NOTSET")
     pads = node.get("pads") if mode == "NOTSET" and node.get("pads") else [0] * 2 * count
     strides, dilations = (node.get(name) or [1] * count for name in ("strides", "dilations"))
@@ -43,13 +45,19 @@ def windows_of(node: Node, kernel: Sequence[int]) -> list[Window]:
     if not mode.startswith("SAME"):
         return windows
     same = []
-    for window, length in zip(windows, node.inputs[0].dims[2:], strict=True):
-        total = (ceil_div(length, window.stride) - 1) * window.stride + window.extent - length
-        require(total >= -1, "runtimes disagree on `auto_pad` where the stride is past the window")
-        total = max(total, 0)
-        before = total // 2 if mode == "SAME_UPPER" else total - total // 2
-        same.append(window.padded(before, total - before))
+    for axis, window in enumerate(windows, 2):
+        unused = (node.inputs[0].length(axis) - 1) % window.stride if window.stride > 1 else 0  # else it may be open
+        total = window.extent - 1 - unused
+        require(total >= -1 or not must_agree, "runtimes disagree on `auto_pad` where the stride is past the window")
+        same.append(window.padded(*both_sides(total, mode)))
     return same
+
+
+def both_sides(total: int, auto_pad: str) -> tuple[int, int]:
+    """A total padding as the amounts before and after. Only SAME_UPPER puts the odd one at the end."""
+    total = max(total, 0)
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return before, total - before
 
 
 def attributes(rows: Window, columns: Window) -> dict[str, list[int]]:

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from operators.base import Array, Case, Input, Node, Tensor, require, weights
-from operators.ir.window import Window, windows_of
+from operators.ir.decline import require_same_batch
+from operators.ir.window import Window, both_sides, windows_of
 from operators.lowerings.lowering import Lowering
 from operators.views import moves, stored
 from operators.views.convolve import convolve, deconvolve
 from operators.views.elementwise import combine
 from operators.views.frame import Frame, frame_for
 from operators.views.kernel import Kernel
-from operators.views.layers import BATCH_IS_FIXED, Layers
+from operators.views.layers import Layers
 from operators.views.layout import C, H, W
 from operators.views.linear import linear
 from operators.views.realise import realise
@@ -57,7 +58,7 @@ def _convolved(layers: Layers, x: View, taps: Array, bias: Array | None, groups:
     frame, homes = _frame(layers, x, len(taps))
     taps, copies = _on_rows_and_columns(taps, homes), frame.stored[C] // x.shape[1]
     if copies > 1:
-        require(taps.size * copies <= _MOST_COPIED_WEIGHTS, BATCH_IS_FIXED)
+        require_same_batch(taps.size * copies <= _MOST_COPIED_WEIGHTS)
         taps, bias, groups = (
             np.tile(taps, (copies, 1, 1, 1)),
             bias if bias is None else np.tile(bias, copies),
@@ -96,10 +97,10 @@ class ConvTranspose(Lowering):
         windows, kept = {}, {}
         for axis in range(2, taps.ndim):
             stride, dilation = ((node.get(name) or [1, 1])[axis - 2] for name in ("strides", "dilations"))
-            reach, wanted = (x.shape[axis] - 1) * stride, node.outputs[0].dims[axis]
+            last_start, wanted = (x.shape[axis] - 1) * stride, node.outputs[0].dims[axis]
             extent = (taps.shape[axis] - 1) * dilation + 1
-            start = _cropped_at_start(node, axis - 2, reach + extent, wanted)
-            taps = _stuffed(layers, taps, axis, dilation, max(extent, start + wanted - reach))
+            start = _cropped_at_start(node, axis - 2, last_start + extent, wanted)
+            taps = _stuffed(layers, taps, axis, dilation, max(extent, start + wanted - last_start))
             windows[axis], kept[axis] = Window(stride=stride), np.arange(start, start + wanted)
         return _deconvolved(layers, x, taps, bias, groups, windows, kept)
 
@@ -126,7 +127,7 @@ def _deconvolved(
     x = moves.whole(layers, x)
     frame, homes = _frame(layers, x, taps.shape[1] * groups)
     copies = frame.stored[C] // x.shape[1]
-    require(copies == 1 or taps.size * copies <= _MOST_COPIED_WEIGHTS, BATCH_IS_FIXED)
+    require_same_batch(copies == 1 or taps.size * copies <= _MOST_COPIED_WEIGHTS)
     taps = np.tile(_on_rows_and_columns(taps, homes), (copies, 1, 1, 1))
     rows, columns = on_rows_and_columns(homes, windows)
     tensor, bias = realise(layers, moves.enter(layers, x, frame)), bias if bias is None else np.tile(bias, copies)
@@ -140,8 +141,7 @@ def _cropped_at_start(node: Node, index: int, full: int, wanted: int) -> int:
         return int((node.get("pads") or [0, 0])[index]) if mode == "NOTSET" else 0
     extra = int((node.get("output_padding") or [0, 0])[index])
     require(node.get("output_shape") or not extra, "runtimes disagree on `output_padding` together with `auto_pad`")
-    surplus = max(full + extra - wanted, 0)
-    return surplus // 2 if mode == "SAME_UPPER" else surplus - surplus // 2
+    return both_sides(full + extra - wanted, mode)[0]
 
 
 def _stuffed(layers: Layers, taps: Array, axis: int, dilation: int, length: int) -> Array:

@@ -8,6 +8,7 @@ from onnx import TensorProto
 from operators.base import Builder, Case, Decomposition, Input, Node, Tensor, ints, require
 from operators.base.terms import SPELLED_OUT
 from operators.ir.graph import FLOATS
+from operators.ir.kinds import RESHAPES
 from operators.lowerings.lowering import Lowering
 from operators.views import moves
 from operators.views.layers import Layers
@@ -17,7 +18,7 @@ from operators.views.value import Pieces, Value, View
 class Reshape(Lowering):
     """A change of the layout view; no layer"""
 
-    ops = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+    ops = RESHAPES
 
     def generate(self) -> Iterator[Case]:
         yield Case([(1, 6, 4, 5), ints(1, 2, 3, -1, 5)])

@@ -33,7 +33,7 @@ class Softmax(Lowering):
 
 def _softmax(layers: Layers, value: Value, axis: int) -> Value:
     x = moves.whole(layers, value)
-    homes, beside = x.layout.homes(axis), sorted(x.layout.guests(C) - {axis})
+    homes, beside = x.layout.homes(axis), sorted(x.layout.axes_on(C) - {axis})
     if x.on_dla and homes == {C} and len(beside) == 1 and x.layout.homes(beside[0]) == {C}:
         count = x.shape[beside[0]]
         if count <= _FEW_GROUPS:

@@ -6,8 +6,9 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.base import ABSENT, Builder, Case, Input, Node, Tensor, ints, require
+from operators.ir.kinds import MOVES
 from operators.tensorrt import ForParser
-from operators.tensorrt.values import MOVES_DATA, Widened
+from operators.tensorrt.values import Widened
 
 # FP16 has every 8-bit integer, and UINT8 can be cast to nothing but floats.
 CARRIERS: dict[int, int] = {
@@ -75,7 +76,7 @@ class MovedWide(_OnNarrow):
     """The same node on the wider type, for operators that only move, choose or compare values"""
 
     ops = (
-        *MOVES_DATA,
+        *MOVES,
         *("ArgMax", "ArgMin", "Clip", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "MaxPool"),
         *("Min", "NonZero", "ReduceMax", "ReduceMin", "Resize", "ScatterElements", "ScatterND", "Shape", "Size"),
         *("TopK", "Trilu", "Where"),

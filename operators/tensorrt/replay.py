@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from operators import registry
-from operators.base import Builder, Decline, Decomposition, Graph, Node, Serves, Tensor
+from operators.base import Builder, Graph, Node, Tensor
 from operators.ir import bounds
 from operators.ir.bodies import instantiate
 from operators.ir.graph import substitute
@@ -47,8 +46,4 @@ def _at_once(node: Node, b: Builder) -> Sequence[Tensor | None] | None:
     is_decided = node.is_op("If") and node.inputs[0].is_constant
     if not (is_decided or node.is_op(*_STARTS_SEQUENCE) or any(isinstance(x, Held) for x in node.reads)):
         return None
-    for operator in registry.candidates(node, Serves.TENSORRT):
-        if isinstance(operator, Decomposition):
-            built = operator.reconstruct(node, b)
-            return [built] if isinstance(built, Tensor) else built
-    raise Decline(f"{node.op} reads a value of a type that TensorRT lacks")
+    return b.decompose(node)

@@ -4,12 +4,6 @@ from dataclasses import dataclass
 
 from operators.base import Tensor
 
-# Operators whose results are copies of elements of their first operand, or of any operand of its type.
-MOVES_DATA = (
-    *("Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad"),
-    *("Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-)
-
 
 @dataclass(eq=False, repr=False)
 class Held(Tensor):

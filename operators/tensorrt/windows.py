@@ -8,6 +8,8 @@ import numpy as np
 
 from operators.base import Builder, Case, Input, Node, Serves, Tensor, ints, require
 from operators.base.builder import integers
+from operators.ir.integers import ceil_div
+from operators.ir.window import windows_of
 from operators.tensorrt import ForParser, on
 from operators.tensorrt.extents import count_to, extent, extents, filled, product, shaped, vector
 from operators.tensorrt.norms import widened
@@ -36,25 +38,16 @@ class _Window:
 
 def _windows(node: Node) -> list[_Window]:
     x, kernel = node.inputs[0], node["kernel_shape"]
-    ones, mode = [1] * len(kernel), node.get("auto_pad", "NOTSET")
-    pads = (mode == "NOTSET" and node.get("pads")) or [0] * 2 * len(kernel)
     require(sum(kernel) <= MOST_TAPS, f"its window has more than {MOST_TAPS} taps")
+    rounds_up = node.get("ceil_mode") and not node.get("auto_pad", "NOTSET").startswith("SAME")
     windows = []
-    for i, (taps, stride, dilation) in enumerate(
-        zip(kernel, node.get("strides") or ones, node.get("dilations") or ones, strict=True)
-    ):
-        span, before, after, overhang = (taps - 1) * dilation + 1, pads[i], pads[i + len(kernel)], 0
-        if mode.startswith("SAME"):
-            total = span - 1 - ((x.length(i + 2) - 1) % stride if stride > 1 else 0)
-            require(total >= -1, "runtimes disagree on `auto_pad` where the stride is past the window")
-            total = max(total, 0)
-            before = (total + (mode == "SAME_LOWER")) // 2
-            after = total - before
-        elif node.get("ceil_mode") and stride > 1:
-            room = x.length(i + 2) + before + after - span
-            last = -(-room // stride) * stride
-            overhang = last - room if last < x.length(i + 2) + before else 0  # no window starts in the padding
-        windows.append(_Window(i + 2, taps, stride, dilation, before, after, overhang))
+    for axis, w in enumerate(windows_of(node, kernel), 2):
+        overhang = 0
+        if rounds_up and w.stride > 1:
+            room = x.length(axis) + w.before + w.after - w.extent
+            last = ceil_div(room, w.stride) * w.stride
+            overhang = last - room if last < x.length(axis) + w.before else 0  # no window starts in the padding
+        windows.append(_Window(axis, w.kernel, w.stride, w.dilation, w.before, w.after, overhang))
     return windows
 
 

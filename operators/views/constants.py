@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from operators.base import Array, Decline, Tensor, require
-from operators.ir.graph import FP16_MAX
+from operators.ir.fp16 import FP16_MAX
 from operators.ir.integers import ceil_div
 from operators.views import stored
 from operators.views.convolve import deconvolve
@@ -16,7 +16,7 @@ from operators.views.kernel import Kernel, apply
 from operators.views.layers import Layers
 from operators.views.layout import C, H, N, W
 
-_MOST_MACS_TO_PAINT = 1 << 22
+_MOST_MACS_FOR_A_CONSTANT = 1 << 22
 
 
 def with_constant(layers: Layers, op: str, x: Tensor, constant: Array) -> Tensor:
@@ -35,7 +35,7 @@ def with_constant(layers: Layers, op: str, x: Tensor, constant: Array) -> Tensor
     shape = (x.dims[C], *((1, 1) if flat else x.dims[H:]))
     if fits and constant.shape[N] == 1:
         with suppress(Decline):
-            return layers.add(op, x, _painted(layers, x, np.broadcast_to(constant[0], shape)))
+            return layers.add(op, x, _materialised(layers, x, np.broadcast_to(constant[0], shape)))
     batch = constant.shape[N] if layers.limits.broadcast else x.dims[N]
     return layers.add(op, x, np.broadcast_to(constant, (batch, *shape)).astype(x.numpy_dtype))
 
@@ -59,10 +59,10 @@ def _uniform(layers: Layers, like: Tensor, values: Array) -> Tensor:
     return apply(layers, stored.crop(layers, like, C, range(1)), Kernel(np.zeros((len(values), 1, 1, 1)), values))
 
 
-def _painted(layers: Layers, like: Tensor, picture: Array) -> Tensor:
+def _materialised(layers: Layers, like: Tensor, picture: Array) -> Tensor:
     """A (C, H, W) constant as an activation: a single 1, spread by a ConvTranspose whose kernel is the constant.
 
-    A constant larger than a kernel is painted with blocks of pixels folded into channels, which a second
+    A constant larger than a kernel is made with blocks of pixels folded into channels, which a second
     ConvTranspose unfolds.
     """
     channels, rows, columns = picture.shape
@@ -70,7 +70,7 @@ def _painted(layers: Layers, like: Tensor, picture: Array) -> Tensor:
     coarse = ceil_div(rows, block[0]), ceil_div(columns, block[1])
     folded = channels * math.prod(block)
     macs = folded * math.prod(coarse) * (folded if folded > channels else 1)
-    require(layers.limits.slice and macs <= _MOST_MACS_TO_PAINT, "too much work for a constant")
+    require(layers.limits.slice and macs <= _MOST_MACS_FOR_A_CONSTANT, "too much work for a constant")
     corner = stored.crop(layers, stored.crop(layers, like, H, range(1)), W, range(1))
     if picture.size == channels:
         return _uniform(layers, corner, picture.ravel())

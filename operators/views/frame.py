@@ -106,7 +106,7 @@ def frame_for(
             if at is not None and (axis, k) in staying:
                 slots.append(Slot(size, at, depth))
             else:
-                slots += _lodge(size, used, open_homes, limit)
+                slots += _allocate(size, used, open_homes, limit)
         axes.append(tuple(slots))
     return Frame(tuple(axes))
 
@@ -138,7 +138,7 @@ def _entering(layers: Layers, view: View, whole: Mapping[int, int]) -> Present:
     return present
 
 
-def _lodge(size: int, used: list[int], homes: Sequence[int], limit: int) -> list[Slot]:
+def _allocate(size: int, used: list[int], homes: Sequence[int], limit: int) -> list[Slot]:
     """Slots for a factor without a home: on an empty stored axis if there is one, and split if it must be."""
     slots = []
     while size > 1:

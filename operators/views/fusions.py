@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from operators.base import ABSENT, Array, Node, Tensor
-from operators.base.terms import FP16_NORMAL, scale_and_shift, wide
-from operators.ir.graph import FP16_MAX
+from operators.base.terms import scale_and_shift, wide
+from operators.ir.fp16 import FP16_MAX, FP16_NORMAL
 
 _HEADROOM = 16  # a channel's largest weight stays this far above FP16's subnormals, so that the rest keep some digits
 
@@ -71,14 +71,14 @@ def _two_convs(first: Node, second: Node) -> Node | None:
         (picks, gains), old = picked, wide(second.inputs[1])
         weights = np.zeros((len(old), first.inputs[0].dims[1], *old.shape[2:]))
         np.add.at(weights.swapaxes(0, 1), picks, (old * gains[:, None, None]).swapaxes(0, 1))
-        heir, bias = second, _bias(second)
+        survivor, bias = second, _bias(second)
     elif (picked := _picks_of(second)) and first["group"] == 1 and len(picked[0]) <= second.inputs[0].dims[1]:
         picks, gains = picked
         old = wide(first.inputs[1])[picks]
-        heir, weights, bias = first, old * _per_row(gains, old), _bias(first)[picks] * gains
+        survivor, weights, bias = first, old * _per_row(gains, old), _bias(first)[picks] * gains
     else:
         return None
-    return _merged(first, second, heir, (weights, bias)) if _is_safe(weights, bias, old) else None
+    return _merged(first, second, survivor, (weights, bias)) if _is_safe(weights, bias, old) else None
 
 
 def _two_resizes(first: Node, second: Node) -> Node | None:
@@ -115,16 +115,18 @@ _FUSIONS: dict[tuple[str, str], Callable[[Node, Node], Node | None]] = {
 FUSED_OPS = {op for pair in _FUSIONS for op in pair}
 
 
-def _merged(first: Node, second: Node, heir: Node, constants: tuple[Array, ...], **attrs: Any) -> Node:
-    """`heir`, from the first layer's input to the second's output, with other constants."""
+def _merged(first: Node, second: Node, survivor: Node, constants: tuple[Array, ...], **attrs: Any) -> Node:
+    """`survivor`, from the first layer's input to the second's output, with other constants."""
     x = first.inputs[0]
-    inputs = [x, *(Tensor.constant(f"{heir.label}/folded", values.astype(x.numpy_dtype)) for values in constants)]
-    origins = [node.origin for node in (heir, first, second) if node.origin]
+    inputs = [x, *(Tensor.constant(f"{survivor.label}/folded", values.astype(x.numpy_dtype)) for values in constants)]
+    origins = [node.origin for node in (survivor, first, second) if node.origin]
     # Reports learn from the origin which approximations a model uses, so neither layer's operators may get lost.
     operators = tuple(dict.fromkeys(name for origin in origins for name in origin.operators))
     origin = replace(origins[0], operators=operators)
-    source = None if attrs else heir.source
-    return replace(heir, inputs=inputs, outputs=second.outputs, attrs=heir.attrs | attrs, source=source, origin=origin)
+    source = None if attrs else survivor.source
+    return replace(
+        survivor, inputs=inputs, outputs=second.outputs, attrs=survivor.attrs | attrs, source=source, origin=origin
+    )
 
 
 def _bias(conv: Node) -> Array:

@@ -9,17 +9,13 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from operators.base import Array, Decline, Limits, Node, Origin, Shape, Tensor, require
+from operators.base import Array, Limits, Node, Origin, Shape, Tensor, require
 from operators.base.builder import integers
 from operators.ir.graph import ABSENT, FLOATS
 from operators.ir.inference import infer
+from operators.ir.kinds import CUTS, SHUFFLES
 from operators.views.layout import C
 from operators.views.value import Value, View
-
-BATCH_IS_FIXED = "DLA cannot move data across the batch axis"
-
-_SHUFFLES = ("Reshape", "Transpose")
-_CUTS = ("Slice", "Split", "Concat")
 
 
 @dataclass
@@ -35,7 +31,7 @@ class Layers:
     """Layers of a declined attempt stay in `nodes`, unused, so nothing is ever undone."""
 
     limits: Limits
-    refusal: Callable[[Node], str]  # the target's reason, empty for a layer that it takes
+    admit: Callable[[Node], None]  # declines a layer that the target refuses
     entry: Entry
     origin: Origin = field(default_factory=lambda: Origin("", ""))
     finite: bool = True  # of the tensors that are being worked on
@@ -57,8 +53,7 @@ class Layers:
     def add(self, op: str, *inputs: Tensor | Array | None, **attrs: Any) -> Tensor:
         """A layer on DLA. Declines with the target's reason if it is not taken."""
         node = self._node(op, [self._spaced(op, x) if isinstance(x, Tensor) else x for x in inputs], attrs)
-        if reason := self.refusal(node):
-            raise Decline(f"it would need a {op} that DLA refuses: {reason}")
+        self.admit(node)
         return self._append(node)
 
     def boundary(self, op: str, *inputs: Tensor | Array | None, **attrs: Any) -> Tensor:
@@ -116,7 +111,7 @@ class Layers:
     def _spaced(self, op: str, x: Tensor) -> Tensor:
         """Puts a real layer between a Shuffle and a Slice or Concat, where the two may not touch."""
         before = self._made_by.get(x)
-        touch = (op in _SHUFFLES and before in _CUTS) or (op in _CUTS and before in _SHUFFLES)
+        touch = (op in SHUFFLES and before in CUTS) or (op in CUTS and before in SHUFFLES)
         if self.limits.reshape_beside_slice or not touch:
             return x
         return self.once(("spacer", x), lambda: self.affine(x, 1, 0))

@@ -69,7 +69,7 @@ class Layout:
     def homes(self, axis: int) -> set[int | None]:
         return {factor.home for factor in self.axes[axis]}
 
-    def guests(self, home: int) -> set[int]:
+    def axes_on(self, home: int) -> set[int]:
         """The axes with a factor on this stored axis."""
         return {axis for axis in range(len(self.axes)) if home in self.homes(axis)}
 

@@ -47,7 +47,7 @@ def _of_view(layers: Layers, x: View, axis: int, matrix: Array) -> Value:
     limit, layout = layers.limits.axis, x.layout
     if _fills_a_kernel(layers, x, axis):
         return _as_kernel(layers, x, axis, matrix)
-    beside = sorted(layout.guests(C) - {axis}) if x.on_dla and layout.homes(axis) <= {C} else []
+    beside = sorted(layout.axes_on(C) - {axis}) if x.on_dla and layout.homes(axis) <= {C} else []
     groups = len(layout.tables[C]) // x.shape[axis] if beside else 1
     if groups * max(matrix.shape) > limit and len(beside) == 1 and layout.homes(beside[0]) == {C}:
         cuts = spans(groups, limit // max(matrix.shape))

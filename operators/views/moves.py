@@ -11,11 +11,12 @@ import numpy as np
 
 from operators.base import Array, Shape, Tensor, require
 from operators.base.builder import integers
+from operators.ir.decline import require_same_batch
 from operators.ir.integers import largest_divisor
 from operators.views import stored
 from operators.views.constants import filled, with_constant
 from operators.views.frame import Frame, frame_for
-from operators.views.layers import BATCH_IS_FIXED, Layers
+from operators.views.layers import Layers
 from operators.views.layout import C, Digit, H, N, W, is_identity, runs
 from operators.views.realise import realise, realise_loosely, strided
 from operators.views.shuffle import shuffle, shuffle_freely
@@ -87,7 +88,7 @@ def _in_rows(digits: list[Digit], batch: int, limit: int) -> list[list[Digit]]:
             row.append(Digit(share, stride * (size // share)))
             rest[-1:] = [Digit(size // share, stride)] if share < size else []
             room //= share
-        require(home != N or room == 1, BATCH_IS_FIXED)
+        require_same_batch(home != N or room == 1)
         rows.append(row)
     require(not rest, f"its axes cannot be arranged as C, H and W of at most {limit} each")
     return rows
@@ -124,7 +125,7 @@ def take(layers: Layers, x: Value, axis: int, picks: Array | range) -> Value:
         scattered = len(runs(indices)) > 1 and len(x.shape) != 4 and length <= limit
         x = settle(layers, x, frame_for(layers, x, {axis: C}, [C]) if scattered else None)
     if (layout := x.layout.take(axis, indices)) is not None:
-        require(is_identity(layout.tables[N], layout.stored[N]), BATCH_IS_FIXED)
+        require_same_batch(is_identity(layout.tables[N], layout.stored[N]))
         if len(indices) > limit and max(map(len, layout.tables)) > limit:  # repeats outgrow the stored axis
             return pieces(axis, [take(layers, x, axis, indices[span]) for span in spans(len(indices), limit)])
         return x.through(layout)
@@ -215,7 +216,7 @@ def concat(layers: Layers, parts: Sequence[Operand], axis: int) -> Value:
             return join(layers, parts, axis)
         held = [part for part in values if isinstance(part, View) and part.on_dla]
         on_channels = held and all(part.layout.homes(axis) <= {C} for part in held)
-        on_channels = on_channels and any(part.shape[axis] > 1 or not part.layout.guests(C) for part in held)
+        on_channels = on_channels and any(part.shape[axis] > 1 or not part.layout.axes_on(C) for part in held)
         if on_channels and sum(part.shape[axis] for part in values) <= layers.limits.axis:
             return join(layers, parts, axis)
         return pieces(axis, values)
@@ -290,5 +291,5 @@ def _home_for_joining(layers: Layers, anchor: View, axis: int) -> int:
     homes = layout.homes(axis) - {None}
     if not homes:
         preferred = [axis] if len(anchor.shape) == 4 and axis != N else []
-        return next((home for home in (*preferred, H, W) if not layout.guests(home)), C)
+        return next((home for home in (*preferred, H, W) if not layout.axes_on(home)), C)
     return C if C in homes else W if homes == {W} else H

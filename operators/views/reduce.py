@@ -11,13 +11,14 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from operators.base import Tensor, require
+from operators.ir.decline import require_same_batch
 from operators.ir.integers import ceil_div, largest_divisor
 from operators.ir.window import Window, along, attributes
 from operators.views.convolve import convolve
 from operators.views.elementwise import combine
 from operators.views.frame import frame_for
 from operators.views.kernel import Kernel
-from operators.views.layers import BATCH_IS_FIXED, Layers
+from operators.views.layers import Layers
 from operators.views.layout import C, H, N, W
 from operators.views.linear import linear
 from operators.views.moves import reshape, settle, short_enough, store, take, transpose, whole
@@ -47,7 +48,7 @@ def reduce(layers: Layers, x: Value, axes: Sequence[int], kind: Kind) -> Value:
 def _of_view(layers: Layers, x: View, axes: Sequence[int], kind: Kind) -> Value:
     """Gathers the reduced factors of each stored axis into an axis of their own, and reduces those."""
     factors = [(factor, axis in axes) for axis, own in enumerate(x.layout.axes) for factor in own]
-    require(not any(reduced and factor.home == N for factor, reduced in factors), BATCH_IS_FIXED)
+    require_same_batch(not any(reduced and factor.home == N for factor, reduced in factors))
     kept = [k for k, (_, reduced) in enumerate(factors) if not reduced]
     groups = [[k for k, (f, reduced) in enumerate(factors) if reduced and f.home == home] for home in (C, H, W)]
     sizes = [factor.size for factor, _ in factors]

@@ -11,7 +11,8 @@ from typing import TypeAlias
 
 from operators.base import Decline, Shape, Tensor, require
 from operators.base.builder import integers
-from operators.views.layers import BATCH_IS_FIXED, Layers
+from operators.ir.decline import require_same_batch
+from operators.views.layers import Layers
 from operators.views.layout import Digit, N
 
 _HIGHEST_RANK = 8  # of any tensor in TensorRT
@@ -25,7 +26,7 @@ Step: TypeAlias = tuple[Shape, Order]  # reshape C, H and W to these sizes, then
 def shuffle(layers: Layers, x: Tensor, axes: list[list[Digit]]) -> Tensor:
     """On DLA, the rank-4 tensor whose axes are these digits of `x`."""
     batch = x.dims[N]
-    require(_merged(axes[N]) == ([Digit(batch, x.size // batch)] if batch > 1 else []), BATCH_IS_FIXED)
+    require_same_batch(_merged(axes[N]) == ([Digit(batch, x.size // batch)] if batch > 1 else []))
     require(layers.limits.shuffle, "its data would have to change axes, and this DLA has no Shuffle")
     digits = [digit for axis in axes[1:] for digit in axis]
     sizes = tuple(digit.size for digit in digits)

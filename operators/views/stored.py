@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from operators.base import Array, Tensor, require
+from operators.ir.decline import require_same_batch
 from operators.ir.integers import ceil_div, largest_divisor
 from operators.ir.window import Window, along, attributes
 from operators.views.kernel import ATOM, Kernel, apply, channel_run, fits, pick_channels
-from operators.views.layers import BATCH_IS_FIXED, Layers
+from operators.views.layers import Layers
 from operators.views.layout import C, H, N, W, is_identity, leading, runs
 
 _FEW_RUNS = 12  # of rows: up to here, each is cut out and padded on its own
@@ -22,7 +23,7 @@ _THIN = 8  # a single row is padded further than this by stretching, which takes
 def gather(layers: Layers, x: Tensor, axis: int, indices: Array) -> Tensor:
     if is_identity(indices, x.dims[axis]):
         return x
-    require(axis != N, BATCH_IS_FIXED)
+    require_same_batch(axis != N)
     how = _gather_channels if axis == C else _gather_rows
     return layers.once(("gather", x, axis, indices.tobytes()), lambda: how(layers, x, axis, indices))
 
@@ -93,26 +94,26 @@ def _shift(layers: Layers, x: Tensor, axis: int, before: int, after: int) -> Ten
     """Pads, or with negative amounts crops, by depthwise Convs with a single tap of 1."""
     while before or after:
         layers.require_finite()
-        reach = _reach(layers, x, axis, abs(before) + abs(after))
-        first = min(abs(before), reach)
-        last = min(abs(after), reach - first)
+        amount = _padding_per_conv(layers, x, axis, abs(before) + abs(after))
+        first = min(abs(before), amount)
+        last = min(abs(after), amount - first)
         if before > 0 or after > 0:
-            window, tap = Window(reach + 1, before=reach, after=reach), last
+            window, tap = Window(amount + 1, before=amount, after=amount), last
             before, after = before - first, after - last
         else:
-            window, tap = Window(reach + 1), first
+            window, tap = Window(amount + 1), first
             before, after = before + first, after + last
-        x = apply(layers, x, Kernel.depthwise(x.dims[C], np.eye(reach + 1)[tap], along(axis, window)))
+        x = apply(layers, x, Kernel.depthwise(x.dims[C], np.eye(amount + 1)[tap], along(axis, window)))
     return x
 
 
-def _reach(layers: Layers, x: Tensor, axis: int, wanted: int) -> int:
+def _padding_per_conv(layers: Layers, x: Tensor, axis: int, wanted: int) -> int:
     """How far one Conv pads: less than it could, if the buffer then holds all the channels."""
     most = min(wanted, layers.limits.conv_kernel - 1)
     for channels, least in ((x.dims[C], min(most, _THIN)), (ATOM, 1)):
-        for reach in range(most, least - 1, -1):
-            if fits(layers.limits, channels, x.dims[W], along(axis, Window(reach + 1, before=reach, after=reach))):
-                return reach
+        for amount in range(most, least - 1, -1):
+            if fits(layers.limits, channels, x.dims[W], along(axis, Window(amount + 1, before=amount, after=amount))):
+                return amount
     return 1
 
 

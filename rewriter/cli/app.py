@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from rewriter.cli import check, compare, kit, log, ops, rewrite, selftest
+from rewriter.cli.groups import write_options
 from rewriter.errors import InputError
 
 _USAGE = """Rewrite an ONNX model so that NVIDIA's DLA or a given TensorRT takes all of it, and show that it computes
@@ -33,10 +34,7 @@ class _Commands(click.Group):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         self.format_commands(ctx, formatter)
-        parameters = (*rewrite.command.params, *self.get_params(ctx))
-        records = (option.get_help_record(ctx) for option in parameters if isinstance(option, click.Option))
-        with formatter.section("Options"):
-            formatter.write_dl([record for record in records if record])
+        write_options((*rewrite.command.params, *self.get_params(ctx)), ctx, formatter)
 
 
 @click.group(cls=_Commands, help=_USAGE)

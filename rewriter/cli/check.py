@@ -6,10 +6,11 @@ from typing import Any
 import click
 
 from rewriter.cli import options
+from rewriter.cli.groups import GroupedCommand
 from rewriter.cli.progress import progress
 
 
-@click.command(short_help="Show what the target refuses and what can be rewritten.")
+@click.command(cls=GroupedCommand, short_help="Show what the target refuses and what can be rewritten.")
 @click.argument("model", metavar="MODEL.onnx", type=options.PATH)
 @options.target_options
 @options.input_shape

@@ -6,21 +6,24 @@ from typing import Any
 import click
 
 from rewriter.cli import options
+from rewriter.cli.groups import CHECKS, SAMPLES, GroupedCommand, option
 
-seed = click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seed of the generated inputs.")
+seed = option(
+    SAMPLES, "--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seed of the generated inputs."
+)
 tolerances = options.together(
-    click.option("--atol", type=float, metavar="X", help="Allow atol + rtol x |expected|, in place of the default."),
-    click.option("--rtol", type=float, metavar="X", help="Alone: allow rtol x (|expected| + the typical size)."),
+    option(CHECKS, "--atol", type=float, metavar="X", help="Allow atol + rtol x |expected|, in place of the default."),
+    option(CHECKS, "--rtol", type=float, metavar="X", help="Alone: allow rtol x (|expected| + the typical size)."),
 )
 
 
-@click.command(short_help="Compare two models' numbers, across backends.")
+@click.command(cls=GroupedCommand, short_help="Compare two models' numbers, across backends.")
 @click.argument("a", metavar="A.onnx", type=options.PATH)
 @click.argument("b", metavar="B.onnx", type=options.PATH)
 @options.backend
 @options.input_shape
 @options.load_inputs
-@click.option("--save-inputs", type=options.PATH, metavar="FILE", help="Write the inputs as Polygraphy's JSON.")
+@option(SAMPLES, "--save-inputs", type=options.PATH, metavar="FILE", help="Write the inputs as Polygraphy's JSON.")
 @seed
 @tolerances
 @options.report

@@ -6,15 +6,16 @@ from typing import Any
 import click
 
 from rewriter.cli import options
+from rewriter.cli.groups import CHECKS, GroupedCommand, option
 from rewriter.errors import InputError
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("log", metavar="TRTEXEC.log", type=options.PATH)
 @click.argument("model", metavar="[MODEL.onnx]", type=options.PATH, required=False)
 @options.target_options
 @options.input_shape
-@click.option("--report", "reports", type=options.PATH, metavar="FILE.json", multiple=True, help="Write a report.")
+@option(CHECKS, "--report", "reports", type=options.PATH, metavar="FILE.json", multiple=True, help="Write a report.")
 def command(log: Path, model: Path | None, reports: tuple[Path, ...], **settings: Any) -> None:
     """Show what a real build did, against the prediction.
 

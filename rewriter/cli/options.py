@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
+from rewriter.cli.groups import CHECKS, MODEL, REWRITES, SAMPLES, TARGET, option
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, readable=False)  # the loaders know best what is wrong with a file
@@ -21,24 +23,26 @@ def _parse_shapes(_context: click.Context, _parameter: click.Parameter, texts: t
 
 def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
+        for add in reversed(options):
+            command = add(command)
         return command
 
     return decorate
 
 
 target_options = together(
-    click.option(
+    option(
+        TARGET,
         "--target",
         type=click.Choice(["dla-orin", "dla-xavier", "tensorrt"]),
         default="dla-orin",
         help="What must take the model. Default: dla-orin.",
     ),
-    click.option("--trt-version", metavar="X.Y", help="The board's TensorRT. Default: 10.3, or 8.5 for Xavier."),
-    click.option("--jetpack", metavar="X.Y", help="The board's JetPack, in place of --trt-version."),
+    option(TARGET, "--trt-version", metavar="X.Y", help="The board's TensorRT. Default: 10.3, or 8.5 for Xavier."),
+    option(TARGET, "--jetpack", metavar="X.Y", help="The board's JetPack, in place of --trt-version."),
 )
-input_shape = click.option(
+input_shape = option(
+    MODEL,
     "--input-shape",
     "input_shapes",
     metavar="NAME:1x3x224x224",
@@ -46,10 +50,15 @@ input_shape = click.option(
     callback=_parse_shapes,
     help="The shape of an input with open dimensions. Repeatable.",
 )
-load_inputs = click.option(
-    "--load-inputs", type=PATH, metavar="FILE", help="Real inputs: .npz, .npy, a folder of them, or Polygraphy's JSON."
+load_inputs = option(
+    SAMPLES,
+    "--load-inputs",
+    type=PATH,
+    metavar="FILE",
+    help="Real inputs: .npz, .npy, a folder of them, or Polygraphy's JSON.",
 )
-backend = click.option(
+backend = option(
+    CHECKS,
     "--backend",
     "backends",
     type=click.Choice(["ort-cpu", "ort-cuda", "reference", "fp16", "tensorrt", "dla"]),
@@ -57,7 +66,8 @@ backend = click.option(
     multiple=True,
     help="Where to compare: ort-cpu (default), ort-cuda, reference, fp16, tensorrt or dla. Repeatable.",
 )
-report = click.option(
+report = option(
+    CHECKS,
     "--report",
     "reports",
     type=PATH,
@@ -66,12 +76,16 @@ report = click.option(
     help="Write a report: .json, .html or .xml (JUnit). Repeatable.",
 )
 policy_options = together(
-    click.option("--exact", is_flag=True, help="Use no approximations, not even those finer than FP16 resolves."),
-    click.option("--all-dla", is_flag=True, help="Also rewrite what costs much more work on DLA, such as attention."),
-    click.option("--only", metavar="OP", multiple=True, help="Rewrite only this operator. Repeatable."),
-    click.option("--skip", metavar="OP_OR_NODE", multiple=True, help="Leave this operator or node alone. Repeatable."),
+    option(REWRITES, "--exact", is_flag=True, help="Use no approximations, not even those finer than FP16 resolves."),
+    option(
+        REWRITES, "--all-dla", is_flag=True, help="Also rewrite what costs much more work on DLA, such as attention."
+    ),
+    option(REWRITES, "--only", metavar="OP", multiple=True, help="Rewrite only this operator. Repeatable."),
+    option(
+        REWRITES, "--skip", metavar="OP_OR_NODE", multiple=True, help="Leave this operator or node alone. Repeatable."
+    ),
 )
-build = click.option("--build", is_flag=True, help="Also parse and build with the TensorRT that is installed.")
+build = option(CHECKS, "--build", is_flag=True, help="Also parse and build with the TensorRT that is installed.")
 
 
 def command_line(args: Iterable[str]) -> str:

@@ -8,25 +8,28 @@ from typing import Any
 import click
 
 from rewriter.cli import options
+from rewriter.cli.groups import APPLICATION, CHECKS, PRECISION, GroupedCommand, option
 from rewriter.cli.progress import progress
 from rewriter.errors import CheckError
 
 
-@click.command(hidden=True)
+@click.command(cls=GroupedCommand, hidden=True)
 @click.argument("model", metavar="IN.onnx", type=options.PATH)
 @click.argument("output", metavar="OUT.onnx", type=options.PATH)
 @options.target_options
 @options.input_shape
 @options.policy_options
 @options.load_inputs
-@click.option("--dla-io", is_flag=True, help="Change inputs and outputs to the tensors that DLA reads and writes.")
-@click.option("--fp16", is_flag=True, help="Write a float16 graph, which TensorRT 11 needs for DLA.")
-@click.option("--int8", is_flag=True, help="Also write OUT.cache, an INT8 calibration cache.")
-@click.option("--calib", type=options.PATH, metavar="FILE", help="For --int8: start from this calibration cache.")
-@click.option("--strict", is_flag=True, help="Fail if a layer is left on the GPU, or the result was not verified.")
+@option(
+    APPLICATION, "--dla-io", is_flag=True, help="Change inputs and outputs to the tensors that DLA reads and writes."
+)
+@option(PRECISION, "--fp16", is_flag=True, help="Write a float16 graph, which TensorRT 11 needs for DLA.")
+@option(PRECISION, "--int8", is_flag=True, help="Also write OUT.cache, an INT8 calibration cache.")
+@option(PRECISION, "--calib", type=options.PATH, metavar="FILE", help="For --int8: start from this calibration cache.")
+@option(CHECKS, "--strict", is_flag=True, help="Fail if a layer is left on the GPU, or the result was not verified.")
 @options.backend
 @options.build
-@click.option("--no-verify", is_flag=True, help="Skip the comparison.")
+@option(CHECKS, "--no-verify", is_flag=True, help="Skip the comparison.")
 @options.report
 @click.pass_obj
 def command(args: list[str], /, model: Path, output: Path, no_verify: bool, **settings: Any) -> None:

@@ -8,10 +8,9 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.ir import ABSENT, Array, Graph, Node, Tensor
-from operators.ir.graph import FP16_MAX
+from operators.ir.fp16 import FP16_MAX, FP16_SMALLEST, to_fp16
 
 _SINGLE, _HALF = TensorProto.FLOAT, TensorProto.FLOAT16
-_SMALLEST = float(np.finfo(np.float16).smallest_subnormal)
 _STAY_SINGLE = (
     *("QuantizeLinear", "DequantizeLinear"),  # a float16 scale would move every step
     "MeanVarianceNormalization",  # ONNX defines it with a float32 constant
@@ -103,7 +102,7 @@ def _halved_positions(node: Node) -> _Positions | None:
 def _retyped(node: Node) -> dict[str, Any]:
     """The attributes that make a node give float16 where it gave float32."""
     if node.op == "ConstantOfShape":
-        return {"value": _saturated(np.asarray(node.get("value", [0.0])))}
+        return {"value": to_fp16(np.asarray(node.get("value", [0.0])))}
     formals = node.schema.attributes if node.schema else {}
     return {name: _HALF for name in ("to", "dtype", "output_datatype") if name in formals}
 
@@ -117,10 +116,6 @@ def _rounded(constant: Tensor, saturated: list[str]) -> Array:
     values = constant.array
     if np.any(np.isfinite(values) & (np.abs(values) > FP16_MAX)):
         saturated.append(constant.name)
-    if values.size == 1 and 0 < abs(values.item()) < _SMALLEST:  # an epsilon, which must go on guarding against 0
-        values = np.sign(values) * _SMALLEST
-    return _saturated(values)
-
-
-def _saturated(values: Array) -> Array:
-    return np.where(np.isinf(values), values, np.clip(values, -FP16_MAX, FP16_MAX)).astype(np.float16)
+    if values.size == 1 and 0 < abs(values.item()) < FP16_SMALLEST:  # an epsilon, which must go on guarding against 0
+        values = np.sign(values) * FP16_SMALLEST
+    return to_fp16(values)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
-from operators import registry
 from operators.base import Decomposition, Operator, Serves
 from operators.ir import Decline, Graph, Node, Origin, Tensor, bounds, require
+from operators.ir.decline import detached
 from operators.ir.evaluate import evaluate
 from operators.ir.graph import FLOATS, substitute
+from operators.ir.kinds import REORDERS
 from operators.lowerings.lowering import Lowering
 from operators.views.layers import Entry, Layers
 from operators.views.layout import N
@@ -27,21 +28,21 @@ class Emission:
     graph: Graph
     steps: list[Node] = field(default_factory=list)  # the nodes that were handled one by one, in order
     rewritten: dict[Node, Origin] = field(default_factory=dict)
-    declined: dict[Node, str] = field(default_factory=dict)
-    stuck: dict[Node, str] = field(default_factory=dict)  # rewritten, but a result could not leave DLA again
+    declined: dict[Node, Decline] = field(default_factory=dict)
+    stuck: dict[Node, Decline] = field(default_factory=dict)  # rewritten, but a result could not leave DLA again
     made_for: dict[Tensor, Node] = field(default_factory=dict)  # for the output of each layer, its step
     new: set[Tensor] = field(default_factory=set)  # the outputs of the layers that are not the model's own
 
 
-def emit(graph: Graph, target: DlaTarget, policy: Policy, entry: Entry, kept: Mapping[Node, str]) -> Emission:
+def emit(graph: Graph, target: DlaTarget, policy: Policy, entry: Entry, kept: Collection[Node]) -> Emission:
     """Rewrites every node that can be, but for those in `kept`. With `stuck` nodes, the graph is not valid."""
     return _Emitter(graph, target, policy, entry, kept).run()
 
 
 class _Emitter:
-    def __init__(self, graph: Graph, target: DlaTarget, policy: Policy, entry: Entry, kept: Mapping[Node, str]) -> None:
+    def __init__(self, graph: Graph, target: DlaTarget, policy: Policy, entry: Entry, kept: Collection[Node]) -> None:
         self.graph, self.target, self.policy, self.kept = graph, target, policy, kept
-        self.layers = Layers(target.limits, self._refusal, entry)
+        self.layers = Layers(target.limits, self._admit, entry)
         self.result = Emission(graph)
         self.needed = {
             *graph.outputs,
@@ -66,7 +67,7 @@ class _Emitter:
                 with self._making(node):
                     self.result.rewritten[node] = self._rewrite(current, selected=False)
             except Decline as reason:
-                self.result.declined[node] = str(reason)
+                self.result.declined[node] = detached(reason)
         if node.members and node not in self.result.rewritten:
             for member in node.members:
                 self._step(member)
@@ -76,7 +77,7 @@ class _Emitter:
             self._keep(node, current)
             return
         self.lowered_by.update(dict.fromkeys(node.writes, node))
-        if node.is_op("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose") and self._is_outside(node.inputs[0]):
+        if node.op != "Identity" and node.is_op(*REORDERS) and self._is_outside(node.inputs[0]):
             self._keep(node, current, only_plain=True)  # if the GPU reads the result, this node is the way to get it
 
     def _is_outside(self, tensor: Tensor) -> bool:
@@ -104,15 +105,15 @@ class _Emitter:
             self.constants |= {y: Tensor.constant(y.name, value) for y, value in zip(node.writes, values, strict=True)}
             return node.origin or Origin(node.label, node.op)
         reasons = []
-        for operator in registry.candidates(node, Serves.DLA):
+        for operator in self.policy.registry.candidates(node, Serves.DLA):
             try:
                 if not selected:
                     self.policy.select(node, operator)
                 self.policy.admit(operator)
                 return self._apply(node, operator, self.needed if not selected else None)
             except Decline as reason:
-                reasons.append(str(reason))
-        raise Decline(reasons[0] if reasons else f"it would need {node.op}, which DLA lacks" if selected else "")
+                reasons.append(detached(reason))
+        raise reasons[0] if reasons else Decline(f"it would need {node.op}, which DLA lacks" if selected else "")
 
     def _apply(self, node: Node, operator: Operator, needed: set[Tensor] | None) -> Origin:
         origin, values = origin_of(node, operator), self.layers.values
@@ -128,7 +129,7 @@ class _Emitter:
             values.update(zip(node.writes, results, strict=True))
             return origin
         assert isinstance(operator, Decomposition)
-        expansion = expand(node, operator, needed)
+        expansion = expand(node, operator, needed, self.policy.registry, self.target.limits)
         wanted = {old: new for old, new in expansion.results.items() if needed is None or old in needed}
         for part in Graph(expansion.nodes, [], list(wanted.values())).pruned().nodes:
             self._rewrite(substitute(part, self.constants) if self.constants else part, selected=True)
@@ -166,7 +167,7 @@ class _Emitter:
                 with self._making(node):
                     self.plain[tensor] = leave(self.layers, self.layers.values[tensor], tensor.dtype)
             except Decline as reason:
-                self.result.stuck[node] = str(reason)
+                self.result.stuck[node] = detached(reason)
                 return tensor
         return self.plain[tensor]
 
@@ -219,9 +220,9 @@ class _Emitter:
             if new is not old:
                 result.made_for[new] = result.made_for[old]
                 (result.new.add if old in result.new else result.new.discard)(new)
-                heir_of = self.lowered_by[new]
-                if old in result.new and heir_of.is_op(node.op) and heir_of.name:
-                    changed.name = heir_of.name  # so that --layerDeviceTypes and the like still find it
+                original = self.lowered_by[new]
+                if old in result.new and original.is_op(node.op) and original.name:
+                    changed.name = original.name  # so that --layerDeviceTypes and the like still find it
         return changed
 
     @contextmanager
@@ -234,6 +235,6 @@ class _Emitter:
             self.result.made_for.update(dict.fromkeys(outputs, step))
             self.result.new.update(outputs)
 
-    def _refusal(self, layer: Node) -> str:
-        verdict = self.target.verdict(layer)
-        return "" if verdict.taken else verdict.reason
+    def _admit(self, layer: Node) -> None:
+        if not (verdict := self.target.verdict(layer)).taken:
+            raise verdict.kind(f"it would need a {layer.op} that DLA refuses: {verdict.reason}")

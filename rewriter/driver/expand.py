@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from operators.base import Builder, Decomposition, Operator
+from operators.base import Builder, Decomposition, Limits, Operator
+from operators.base.builder import listed
 from operators.ir import ABSENT, Node, Origin, Tensor, require
+from operators.registry import Registry
 
 _DEEPEST = 24
 
@@ -21,12 +23,13 @@ def origin_of(node: Node, operator: Operator) -> Origin:
     return Origin(before.node, before.op, (*before.operators, operator.name))
 
 
-def expand(node: Node, operator: Decomposition, needed: set[Tensor] | None = None) -> Expansion:
+def expand(
+    node: Node, operator: Decomposition, needed: set[Tensor] | None, registry: Registry, limits: Limits | None = None
+) -> Expansion:
     """The replacement, built off the graph. Outputs outside `needed` may go without a result."""
     origin = origin_of(node, operator)
-    with Builder(origin.node) as builder:
-        built = operator.reconstruct(node, builder)
-    values = [built] if isinstance(built, Tensor) else list(built)
+    with Builder(origin.node, limits, registry.decompose) as builder:
+        values = listed(operator.reconstruct(node, builder))
     results = {}
     for index, output in enumerate(node.outputs):
         value = values[index] if index < len(values) else None

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from operators import registry
 from operators.base import Decomposition, Serves
 from operators.base.builder import OPSET
 from operators.ir import ABSENT, Decline, Graph, Node, Origin, Tensor, require
@@ -16,6 +15,7 @@ from operators.ir.evaluate import evaluate
 from operators.ir.graph import substitute
 from operators.ir.inference import infer
 from operators.ir.simplify import simplify
+from operators.registry import Registry
 from operators.tensorrt.narrow import CARRIERS
 from operators.tensorrt.values import Held, Items
 from rewriter.driver.expand import Expansion, expand, origin_of
@@ -61,7 +61,7 @@ class _Legaliser:
 
     def graph(self, graph: Graph) -> Graph:
         _fill_in_types(graph)
-        self.fixed_types |= _must_stay_narrow(graph)
+        self.fixed_types |= _must_stay_narrow(graph, self.policy.registry)
         nodes = self.nodes(graph.nodes, _Uses.of(graph.nodes, graph.outputs))
         return graph if nodes == graph.nodes else graph.with_nodes(nodes).pruned()
 
@@ -96,14 +96,15 @@ class _Legaliser:
         if folded := self.folded(node, uses):  # large weights stay unfolded until they stand in the way
             return folded
         reasons = []
-        for operator in registry.candidates(seen, Serves.TENSORRT):
+        for operator in self.policy.registry.candidates(seen, Serves.TENSORRT):
             assert isinstance(operator, Decomposition)
             try:
                 if not self.on_trial:
                     self.policy.select(node, operator)
                 self.policy.admit(operator)
                 require(self.fixed_types.isdisjoint(node.writes), "what reads its result needs it in this type")
-                return self.adopt(node, expand(seen, operator, uses.needed), origin_of(node, operator), uses)
+                expansion = expand(seen, operator, uses.needed, self.policy.registry)
+                return self.adopt(node, expansion, origin_of(node, operator), uses)
             except Decline as reason:
                 reasons.append(str(reason))
         if objection:
@@ -208,7 +209,7 @@ def _are_tensors(types: Sequence[str]) -> bool:
     return all(name.startswith("tensor") for name in types)
 
 
-def _must_stay_narrow(graph: Graph) -> set[Tensor]:
+def _must_stay_narrow(graph: Graph, registry: Registry) -> set[Tensor]:
     """Narrow integers that some reader takes only as they are, so that holding them wider would gain nothing."""
     found = {tensor for tensor in graph.outputs if tensor.dtype in CARRIERS and tensor.numpy_dtype.itemsize > 1}
     for node in reversed(graph.nodes):

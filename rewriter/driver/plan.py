@@ -6,18 +6,22 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from operators import registry
 from operators.base import Serves
 from operators.ir import Decline, Graph, Node, Tensor
+from operators.ir.kinds import EDGE_MOVES
 from rewriter.driver.emit import Emission
 from rewriter.driver.policy import Policy
-from rewriter.groups import Groups
 from rewriter.targets import work
-from rewriter.targets.placement import MOVES, Placement, past_the_limit
+from rewriter.targets.partition import GPU, connected_parts, partition
+from rewriter.targets.placement import Placement, past_the_limit
 
-ISLAND = "on DLA it would be a small island between GPU layers"
-NO_ROOM = "a core holds only {limit} loadables, and others do more work"
-NO_GAIN = "on DLA it would leave no fewer layers on the GPU"
+
+class NoGain(Decline):
+    """The rewrite is possible, and would not lower the cost."""
+
+
+ISLAND = Decline("on DLA it would be a small island between GPU layers")
+NO_GAIN = NoGain("on DLA it would leave no fewer layers on the GPU")
 
 
 class Cost(NamedTuple):
@@ -37,24 +41,24 @@ def cost(nodes: Iterable[Node], placement: Placement) -> Cost:
     return Cost(sum(map(work.macs, on["gpu"])), len(on["gpu"]), doubtful, len(on["edge"]))
 
 
-def foreseen_islands(graph: Graph, before: Placement, policy: Policy) -> dict[Node, str]:
+def foreseen_islands(graph: Graph, before: Placement, policy: Policy) -> dict[Node, Decline]:
     """What would be an island even if every operator that may be tried succeeded. Knowing it spares an emission."""
     staying = [node for node in graph.nodes if not (node.members or _has_operator(node, policy))]
     regions = _Regions(graph, staying, before)
     # Moves alone make no island, and may cancel each other.
-    computing = (region for region in regions.all if not all(node.is_op(*MOVES) for node in region))
+    computing = (region for region in regions.all if not all(node.is_op(*EDGE_MOVES) for node in region))
     return _with_members({node: ISLAND for region in filter(regions.is_island, computing) for node in region}, before)
 
 
 def _has_operator(node: Node, policy: Policy) -> bool:
-    for operator in registry.candidates(node, Serves.DLA):
+    for operator in policy.registry.candidates(node, Serves.DLA):
         with suppress(Decline):
             policy.admit(operator)
             return True
     return False
 
 
-def unprofitable(emission: Emission, before: Placement, after: Placement, most_loadables: int) -> dict[Node, str]:
+def unprofitable(emission: Emission, before: Placement, after: Placement, most_loadables: int) -> dict[Node, Decline]:
     """The rewritten nodes that should stay as they were, and why."""
     steps = Graph(emission.steps, emission.graph.inputs, emission.graph.outputs)
     regions = _Regions(steps, [node for node in steps.nodes if node not in emission.rewritten], before)
@@ -62,7 +66,7 @@ def unprofitable(emission: Emission, before: Placement, after: Placement, most_l
     for layer in emission.graph.nodes:
         made.setdefault(emission.made_for[layer.writes[0]], []).append(layer)
     crowded_out = past_the_limit(emission.graph, after, most_loadables)
-    dropped: dict[Node, str] = {}
+    dropped: dict[Node, Decline] = {}
     for region in regions.all:
         changed = [node for node in region if node in emission.rewritten]
         if not changed:
@@ -74,7 +78,9 @@ def unprofitable(emission: Emission, before: Placement, after: Placement, most_l
         elif cost(layers, after) >= cost(_spelled_out(region, before), before):
             dropped |= dict.fromkeys(changed, NO_GAIN)
         elif 2 * len(crowded_out.intersection(layers)) > len(layers):
-            dropped |= dict.fromkeys(changed, NO_ROOM.format(limit=most_loadables))
+            dropped |= dict.fromkeys(
+                changed, Decline(f"a core holds only {most_loadables} loadables, and others do more work")
+            )
     return _with_members(dropped, before)
 
 
@@ -82,12 +88,14 @@ class _Regions:
     """A graph's regions, given the nodes that stay where they are."""
 
     def __init__(self, graph: Graph, staying: list[Node], before: Placement) -> None:
-        self.all = _connected(graph, {node for node in staying if before.device[node] != "dla"})
-        after_gpu, before_gpu = _reached(graph, {node for node in staying if before.device[node] == "gpu"})
+        off_dla = {node for node in staying if before.device[node] != "dla"}
+        pieces = partition({node: GPU if node in off_dla else 1 for node in graph.nodes})
+        self.all = [region for piece in pieces for region in connected_parts(piece)]
+        after_gpu, before_gpu = _around(graph, {node for node in staying if before.device[node] == "gpu"})
         self.is_island = work.island_test(graph, after_gpu, before_gpu)
 
 
-def _with_members(reasons: dict[Node, str], before: Placement) -> dict[Node, str]:
+def _with_members(reasons: dict[Node, Decline], before: Placement) -> dict[Node, Decline]:
     return reasons | {member: reason for node, reason in reasons.items() for member in _spelled_out([node], before)}
 
 
@@ -96,7 +104,7 @@ def _spelled_out(nodes: Iterable[Node], placement: Placement) -> Iterator[Node]:
         yield from [node] if node in placement.device else _spelled_out(node.members, placement)
 
 
-def _reached(graph: Graph, computing: set[Node]) -> tuple[set[Tensor], set[Tensor]]:
+def _around(graph: Graph, computing: set[Node]) -> tuple[set[Tensor], set[Tensor]]:
     """The tensors that depend on a layer that computes on the GPU, and those that such a layer depends on."""
     after: set[Tensor] = set()
     for node in graph.nodes:
@@ -107,17 +115,3 @@ def _reached(graph: Graph, computing: set[Node]) -> tuple[set[Tensor], set[Tenso
         if node in computing or not before.isdisjoint(node.writes):
             before.update(node.reads)
     return after, before
-
-
-def _connected(graph: Graph, off_dla: set[Node]) -> list[list[Node]]:
-    """Connected nodes with the same number of trips to the GPU behind them: what could be one loadable."""
-    producers, trips, groups = graph.producers(), dict[Node, int](), Groups[Node]()
-    for node in graph.nodes:
-        sources = [producers[x] for x in node.reads if x in producers]
-        trips[node] = max((trips[s] + (node in off_dla and s not in off_dla) for s in sources), default=0)
-        if node not in off_dla:
-            groups.join([node, *(s for s in sources if s not in off_dla and trips[s] == trips[node])])
-    regions: dict[Node, list[Node]] = {}
-    for node in groups.members():
-        regions.setdefault(groups.leader(node), []).append(node)
-    return list(regions.values())

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 from operators.base import Operator
 from operators.ir import Graph, Node, Tensor, require
+from operators.registry import Registry
 
 
 @dataclass(frozen=True)
 class Policy:
+    registry: Registry = field(default_factory=Registry)
     exact: bool = False
     all_dla: bool = False
     only: frozenset[str] = frozenset()  # ONNX operator types or names of operator classes
@@ -40,3 +42,4 @@ class Outcome:
 
     graph: Graph
     declined: dict[Tensor, str] = field(default_factory=dict)  # a node's `writes[0]` -> why it was not rewritten
+    notices: list[str] = field(default_factory=list)

@@ -4,31 +4,34 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from operators.ir import Graph, Node, Tensor
+from operators.ir import Decline, Graph, Node, Tensor
+from operators.ir.decline import BatchDecline
+from operators.ir.kinds import SHUFFLES
 from operators.views.layers import Entry
 from rewriter.driver.emit import emit
 from rewriter.driver.entry import entry_for
 from rewriter.driver.fold import fold
 from rewriter.driver.legalise import legalise
-from rewriter.driver.plan import NO_GAIN, Cost, cost, foreseen_islands, unprofitable
+from rewriter.driver.plan import NO_GAIN, Cost, NoGain, cost, foreseen_islands, unprofitable
 from rewriter.driver.policy import Outcome, Policy
 from rewriter.driver.recognise import recognise
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement, place
+from rewriter.targets.select import Target
 from rewriter.targets.tensorrt import TensorRtTarget
 
 _MOST_ROUNDS = 8  # only a guard, since each round that is kept lowers the cost
 _CARRIES_DATA = "it carries data between DLA and a layer on the GPU"
 
 
-def run(graph: Graph, target: DlaTarget | TensorRtTarget, policy: Policy, opset: int) -> Outcome:
+def run(graph: Graph, target: Target, policy: Policy, opset: int) -> Outcome:
     """Ends on a graph that it would leave as it is, so that rewriting a result changes nothing.
 
     A round for DLA is kept only if it lowers the cost, and most models need one.
     """
     if isinstance(target, TensorRtTarget):
         return legalise(graph, target, policy, opset)
-    legal = None
+    legal, notices = None, []
     for _ in range(_MOST_ROUNDS):
         moved = _move_to_dla(graph, target, policy)
         if legal is None or moved.graph is not graph:
@@ -36,34 +39,36 @@ def run(graph: Graph, target: DlaTarget | TensorRtTarget, policy: Policy, opset:
         if legal.graph.nodes == graph.nodes:
             break
         graph = legal.graph
+    else:
+        notices.append(f"The rewrite stopped after {_MOST_ROUNDS} rounds. Rewriting the result may move more to DLA.")
     assert legal is not None
-    return Outcome(legal.graph, moved.declined | legal.declined)
+    return Outcome(legal.graph, moved.declined | legal.declined, notices)
 
 
 @dataclass
 class _Plan:
     graph: Graph
     cost: Cost
-    reasons: dict[Node, str]
+    reasons: dict[Node, Decline]
 
 
 def _move_to_dla(graph: Graph, target: DlaTarget, policy: Policy) -> Outcome:
     before = place(graph, target, pin=False)
-    avoidable_edges = [node for node in before.on("edge") if not node.is_op("Reshape", "Transpose")]
+    avoidable_edges = [node for node in before.on("edge") if not node.is_op(*SHUFFLES)]
     if not (before.gpu_layers or before.doubtful or avoidable_edges):
         return Outcome(graph)
     recognised = recognise(graph, policy)
     entry = entry_for(recognised)
     plan = _plan(graph, recognised, target, policy, entry, before)
-    if any("batch" in reason for reason in plan.reasons.values()):
+    if any(isinstance(reason, BatchDecline) for reason in plan.reasons.values()):
         folded = _plan(graph, recognised, target, policy, replace(entry, batch=None), before)
         plan = folded if folded.cost[:2] < plan.cost[:2] else plan
     declined: dict[Tensor, str] = {}
     for node, reason in plan.reasons.items():
         for part in (*node.members, node):
-            if reason and part.writes:
-                carries = reason == NO_GAIN and part.is_op("Reshape", "Transpose", "Cast")
-                declined.setdefault(part.writes[0], _CARRIES_DATA if carries else reason)
+            if str(reason) and part.writes:
+                carries = isinstance(reason, NoGain) and part.is_op(*SHUFFLES, "Cast")
+                declined.setdefault(part.writes[0], _CARRIES_DATA if carries else str(reason))
     return Outcome(graph if plan.graph is graph else _without_constant_copies(plan.graph), declined)
 
 

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 import onnx
 
 from operators.ir import Graph
-from operators.registry import all_operators
+from operators.registry import Registry
 from rewriter.errors import InputError
 from rewriter.model.protos import all_nodes, callee, functions_of
 
@@ -14,13 +14,13 @@ OPS_HINT = "`onnx-rewrite ops` lists them."
 
 
 def narrowing(
-    only: Iterable[str], skip: Iterable[str], original: onnx.ModelProto, prepared: Graph
+    only: Iterable[str], skip: Iterable[str], original: onnx.ModelProto, prepared: Graph, registry: Registry
 ) -> tuple[frozenset[str], frozenset[str]]:
     """--only and --skip. A node goes by its name in the file or, if it was inlined, in the prepared graph."""
     if not (only or skip):
         return frozenset(), frozenset()
     nodes = [node for body in (original.graph, *original.functions) for node in all_nodes(body.node)]
-    types = {name for operator in all_operators() for name in (operator.name, *operator.op_types)}
+    types = {name for operator in registry.all for name in (operator.name, *operator.op_types)}
     types |= {schema.name for schema in onnx.defs.get_all_schemas()} | {node.op_type for node in nodes}
     in_file = {node.name or next(filter(None, node.output), ""): node for node in nodes}
     labels = {node.label for node in prepared.walk()}

@@ -1,6 +1,6 @@
-"""--int8: a float model and a calibration cache.
+"""--int8: a float model and the scales of its tensors.
 
-A tensor's *reach* is the largest magnitude that it can hold in INT8: 127 times its scale.
+A tensor's *amax*, as TensorRT calls it, is the largest magnitude that it can hold in INT8: 127 times its scale.
 """
 
 STEPS = 127

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from operators.ir import Graph, Tensor, bounds
-from operators.ir.graph import FP16_MAX
+from operators.ir.fp16 import FP16_MAX
 from rewriter.int8 import STEPS, derive, precision
 from rewriter.int8.values import activations
 from rewriter.results.deployment import KeptInHalf
@@ -38,28 +38,26 @@ def calibrate(
     moved: Mapping[Tensor, float],
     measure: Measure | None,
 ) -> Scales:
-    """`given` and `moved` hold reaches: of tensors that kept their name, and of those found in another layout."""
+    """`given` and `moved` hold amaxes: of tensors that kept their name, and of those found in another layout."""
     tensors = activations(graph)
     for node in graph.nodes:  # layers that a rewrite made last have no bounds yet
         bounds.propagate(node)
     fused = _fused(graph, given)
-    known = derive.exactly(
-        graph, {tensor: reach for tensor, reach in {**moved, **given}.items() if tensor not in fused}
-    )
+    known = derive.exactly(graph, {tensor: amax for tensor, amax in {**moved, **given}.items() if tensor not in fused})
     missing = {tensor.name: tensor for tensor in tensors if tensor not in known and tensor not in fused}
     ranges = {missing[name]: span for name, span in (measure(missing) if measure else {}).items()}
     measured = {tensor: max(-low, high) for tensor, (low, high) in ranges.items()}
-    reaches = known | measured if measure else derive.by_bounds(graph, known)
-    reaches = derive.without_lost_negatives(graph, reaches, {tensor: high for tensor, (_, high) in ranges.items()})
+    amaxes = known | measured if measure else derive.by_bounds(graph, known)
+    amaxes = derive.without_lost_negatives(graph, amaxes, {tensor: high for tensor, (_, high) in ranges.items()})
 
     followers = {x: y for x, y in derive.rectified(graph).items() if x not in given}
     reasons = precision.kept_in_half(graph, placement)
     for tensor in tensors:
         if not tensor.name.isprintable():
             reasons[tensor] = _UNNAMEABLE
-        elif tensor not in fused and not reaches.get(tensor, np.inf) <= FP16_MAX:
-            reasons.setdefault(tensor, UNBOUNDED if tensor in reaches else _UNMEASURED if measure else _UNKNOWN)
-    usable = {tensor: reaches[tensor] for tensor in tensors if tensor not in reasons and tensor not in fused}
+        elif tensor not in fused and not amaxes.get(tensor, np.inf) <= FP16_MAX:
+            reasons.setdefault(tensor, UNBOUNDED if tensor in amaxes else _UNMEASURED if measure else _UNKNOWN)
+    usable = {tensor: amaxes[tensor] for tensor in tensors if tensor not in reasons and tensor not in fused}
     shared = precision.share_scales(graph, placement, usable, followers)
     reasons |= {tensor: precision.TOO_NARROW for tensor in usable if tensor not in shared}
 
@@ -71,13 +69,13 @@ def calibrate(
         values=values,
         fused=frozenset(tensor.name for tensor in fused),
         sources={source: sources[source] for source in ("given", "derived", "measured")},
-        widened=sum(reach > usable[tensor] for tensor, reach in shared.items() if tensor not in followers),
+        widened=sum(amax > usable[tensor] for tensor, amax in shared.items() if tensor not in followers),
         fp16=_grouped(graph, {tensor: reasons[tensor] for tensor in tensors if tensor in reasons}),
     )
 
 
-def _scale(reach: float) -> float:
-    return float(max(np.float32(reach / STEPS), np.finfo(np.float32).tiny))
+def _scale(amax: float) -> float:
+    return float(max(np.float32(amax / STEPS), np.finfo(np.float32).tiny))
 
 
 def _fused(graph: Graph, given: Mapping[Tensor, float]) -> set[Tensor]:

@@ -1,4 +1,4 @@
-"""The reaches that follow from those of the neighbours, without running the model."""
+"""Propagates INT8 ranges through the graph, from the tensors that have one, without running the model."""
 
 import math
 from collections.abc import Mapping
@@ -8,24 +8,23 @@ import numpy as np
 from operators.base.terms import scale_and_shift, wide
 from operators.ir import Bounds, Graph, Node, Tensor, bounds
 from operators.ir.graph import FLOATS
+from operators.ir.kinds import REARRANGES, WEIGHTED
 
-REARRANGES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose", "Cast")
 _RECTIFIES = ("Relu", "Clip")
 _PICKS = (*REARRANGES, "Slice", "Split", "Concat", "MaxPool", "Relu", "Abs")
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "RNN", "GRU", "LSTM")
 
-Reaches = dict[Tensor, float]
+Amaxes = dict[Tensor, float]
 
 
 def is_learned(node: Node) -> bool:
     """Whether the node applies the model's own weights, unlike a Conv that a rewrite made to move or to add values."""
-    return node.op in _WEIGHTED and (node.origin is None or node.origin.op in _WEIGHTED)
+    return node.op in WEIGHTED and (node.origin is None or node.origin.op in WEIGHTED)
 
 
 def rectified(graph: Graph) -> dict[Tensor, Tensor]:
     """The tensors that only a Relu or a Clip from 0 reads, each with the result.
 
-    What the result's reach cuts off such a tensor the result would lose anyway, so the two can share a scale.
+    What the result's amax cuts off such a tensor the result would lose anyway, so the two can share a scale.
     """
     consumers, results = graph.consumers(), set(graph.outputs)
     return {
@@ -50,85 +49,85 @@ def rectified_terms(graph: Graph) -> dict[Tensor, tuple[Tensor, Tensor]]:
     }
 
 
-def without_lost_negatives(graph: Graph, known: Mapping[Tensor, float], highs: Mapping[Tensor, float]) -> Reaches:
-    """Narrows the branches of residual sums, whose reach the skip connection must share.
+def without_lost_negatives(graph: Graph, known: Mapping[Tensor, float], highs: Mapping[Tensor, float]) -> Amaxes:
+    """Narrows the branches of residual sums, whose amax the skip connection must share.
 
     A term further below 0 than the other is ever above it gives a negative sum, saturated or not. `highs` has the
     highest values that were measured.
     """
-    reaches = dict(known)
+    amaxes = dict(known)
     for term, (other, result) in rectified_terms(graph).items():
         if term in known and other in known:
             high = highs.get(term, known[term])
             if bounds.proven(other)[0] >= 0:
                 high = min(high, known.get(result, high))
-            reaches[term] = min(known[term], max(high, highs.get(other, known[other])))
-    return reaches
+            amaxes[term] = min(known[term], max(high, highs.get(other, known[other])))
+    return amaxes
 
 
-def exactly(graph: Graph, known: Mapping[Tensor, float]) -> Reaches:
-    """Adds the reaches with which a tensor loses nothing that the known ones would keep."""
-    reaches = dict(known)
+def exactly(graph: Graph, known: Mapping[Tensor, float]) -> Amaxes:
+    """Adds the amaxes with which a tensor loses nothing that the known ones would keep."""
+    amaxes = dict(known)
     consumers, rectifiers, results = graph.consumers(), rectified(graph), set(graph.outputs)
     for node in reversed(graph.nodes):
-        if (reach := reaches.get(node.outputs[0])) is None:
+        if (amax := amaxes.get(node.outputs[0])) is None:
             continue
         for tensor in _operands(node):
             is_private = node.is_op("Concat", "MaxPool") and consumers[tensor] == [node] and tensor not in results
             if node.is_op(*REARRANGES) or is_private or tensor in rectifiers:
-                reaches.setdefault(tensor, reach)
+                amaxes.setdefault(tensor, amax)
     for node in graph.nodes:
         operands = _operands(node)
         has_constant = node.op == "Concat" and len(operands) < len(node.inputs)
-        if node.is_op(*_PICKS) and operands and not has_constant and all(tensor in reaches for tensor in operands):
+        if node.is_op(*_PICKS) and operands and not has_constant and all(tensor in amaxes for tensor in operands):
             for tensor in node.writes:
-                reaches.setdefault(tensor, max(reaches[operand] for operand in operands))
-    return reaches
+                amaxes.setdefault(tensor, max(amaxes[operand] for operand in operands))
+    return amaxes
 
 
-def by_bounds(graph: Graph, known: Mapping[Tensor, float]) -> Reaches:
-    """Adds the bounds that hold while the operands stay within their reaches.
+def by_bounds(graph: Graph, known: Mapping[Tensor, float]) -> Amaxes:
+    """Adds the bounds that hold while the operands stay within their amaxes.
 
     A learned layer's bound is far too wide to be of use, so its result is bounded only through a sum that it enters.
     """
-    reaches = dict(known)
+    amaxes = dict(known)
     consumers = graph.consumers()
     for node in graph.nodes:
-        bound = math.inf if is_learned(node) else _bound(node, reaches)
+        bound = math.inf if is_learned(node) else _bound(node, amaxes)
         for tensor in node.writes:
-            if tensor.dtype in FLOATS and tensor not in reaches:
-                reach = min(bound, _as_a_term(tensor, consumers.get(tensor, []), reaches))
-                if reach < math.inf:
-                    reaches[tensor] = reach
-    return reaches
+            if tensor.dtype in FLOATS and tensor not in amaxes:
+                amax = min(bound, _as_a_term(tensor, consumers.get(tensor, []), amaxes))
+                if amax < math.inf:
+                    amaxes[tensor] = amax
+    return amaxes
 
 
-def _as_a_term(term: Tensor, readers: list[Node], reaches: Reaches) -> float:
-    """Past the reach of a sum plus that of the other term, the sum saturates whatever this term is."""
-    if len(readers) != 1 or not readers[0].is_op("Add", "Sub") or readers[0].outputs[0] not in reaches:
+def _as_a_term(term: Tensor, readers: list[Node], amaxes: Amaxes) -> float:
+    """Past the amax of a sum plus that of the other term, the sum saturates whatever this term is."""
+    if len(readers) != 1 or not readers[0].is_op("Add", "Sub") or readers[0].outputs[0] not in amaxes:
         return math.inf
-    total = reaches[readers[0].outputs[0]]
+    total = amaxes[readers[0].outputs[0]]
     # Two unknown terms are each taken to be at most twice the sum.
-    return total + max((reaches.get(x, total) for x in readers[0].inputs if x is not term), default=0)
+    return total + max((amaxes.get(x, total) for x in readers[0].inputs if x is not term), default=0)
 
 
-def _bound(node: Node, reaches: Reaches) -> float:
+def _bound(node: Node, amaxes: Amaxes) -> float:
     if node.is_op("Conv", "ConvTranspose", "BatchNormalization") and all(x.is_constant for x in node.reads[1:]):
-        if node.inputs[0] not in reaches:
+        if node.inputs[0] not in amaxes:
             return math.inf
         gain, offset = _gain_and_offset(node)
-        return float(np.max(gain * reaches[node.inputs[0]] + np.abs(offset)))
+        return float(np.max(gain * amaxes[node.inputs[0]] + np.abs(offset)))
     for tensor in _operands(node):
         low, high = bounds.proven(tensor)
-        reach = reaches.get(tensor, math.inf)
-        tensor.bounds = Bounds(max(low, -reach), min(high, reach))
+        amax = amaxes.get(tensor, math.inf)
+        tensor.bounds = Bounds(max(low, -amax), min(high, amax))
     bounds.propagate(node)
     low, high = bounds.proven(node.outputs[0])
     return max(-low, high)
 
 
 def _gain_and_offset(node: Node) -> tuple[np.ndarray, np.ndarray | float]:
-    """For each output channel, the most by which the layer can multiply a reach, and what it adds."""
+    """For each output channel, the most by which the layer can multiply an amax, and what it adds."""
     if node.op == "BatchNormalization":
         scale, shift = scale_and_shift(node)
         return np.abs(scale), shift

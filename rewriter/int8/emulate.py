@@ -9,7 +9,7 @@ from operators.ir import Array, Graph
 from rewriter.int8 import STEPS
 from rewriter.int8.derive import rectified, rectified_terms
 from rewriter.int8.values import activations, read_values
-from rewriter.model.load import ModelFile
+from rewriter.model.file import ModelFile
 from rewriter.results.deployment import LayerError, OutputError
 from rewriter.runtime import rounding
 from rewriter.runtime.feeds import Feed, Outputs, arrays, is_float

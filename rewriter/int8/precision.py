@@ -6,10 +6,10 @@ TensorRT runs a layer in FP16 if a tensor that it reads or writes has no scale, 
 from collections.abc import Iterable, Iterator, Mapping
 
 from operators.ir import Graph, Node, Tensor
-from operators.registry import all_operators
+from operators.ir.kinds import ELEMENTWISE, REARRANGES
+from operators.registry import Registry
 from rewriter.groups import Groups
-from rewriter.int8.derive import REARRANGES, Reaches, is_learned
-from rewriter.targets.dla_rules import ELEMENTWISE
+from rewriter.int8.derive import Amaxes, is_learned
 from rewriter.targets.placement import Placement
 
 WIDEST_SHARE = 16  # a tensor that shares a scale keeps at least 3 of its 7 bits
@@ -25,7 +25,7 @@ TOO_NARROW = f"DLA would have it share a scale over {WIDEST_SHARE} times its own
 def kept_in_half(graph: Graph, placement: Placement) -> dict[Tensor, str]:
     """The tensors that INT8 would ruin, whatever their range, and why."""
     consumers = graph.consumers()
-    inexact = {operator.name for operator in all_operators() if operator.approximation}
+    inexact = Registry().approximate.keys()
 
     def approximates(node: Node) -> str | None:
         return node.origin.node if node.origin and not inexact.isdisjoint(node.origin.operators) else None
@@ -64,14 +64,14 @@ def _decoding(graph: Graph, consumers: Mapping[Tensor, list[Node]]) -> Iterator[
 
 
 def share_scales(
-    graph: Graph, placement: Placement, reaches: Mapping[Tensor, float], followers: Mapping[Tensor, Tensor]
-) -> Reaches:
-    """Raises each reach to the largest that it must equal. A tensor that would lose too much by that is left out.
+    graph: Graph, placement: Placement, amaxes: Mapping[Tensor, float], followers: Mapping[Tensor, Tensor]
+) -> Amaxes:
+    """Raises each amax to the largest that it must equal. A tensor that would lose too much by that is left out.
 
-    Each of `followers` takes the reach of the tensor that it maps to.
+    Each of `followers` takes the amax of the tensor that it maps to.
     """
-    own = {tensor: reaches.get(followers.get(tensor, tensor), reach) for tensor, reach in reaches.items()}
-    spans = {tensor: (reach or float("inf"), reach) for tensor, reach in own.items()}  # a group's, at its leader
+    own = {tensor: amaxes.get(followers.get(tensor, tensor), amax) for tensor, amax in amaxes.items()}
+    spans = {tensor: (amax or float("inf"), amax) for tensor, amax in own.items()}  # a group's, at its leader
     groups = Groups[Tensor]()
     for node in graph.nodes:
         tied = [tensor for tensor in dict.fromkeys(_tied(node, placement, followers)) if tensor in own]

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from onnx import TensorProto
 
-from operators.base import Limits
 from operators.ir import ABSENT, Array, Graph, Node, Origin, Tensor
 from operators.ir.evaluate import evaluate
+from operators.ir.kinds import PICKS
 
 _LEVELS: dict[int, tuple[int, int]] = {
     TensorProto.INT8: (-128, 127),
@@ -18,10 +18,7 @@ _LEVELS: dict[int, tuple[int, int]] = {
     TensorProto.UINT4: (0, 15),
 }
 # Exporters run these on the integers themselves, between a Q and its DQ.
-_PICKS_VALUES = (
-    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose", "Slice", "Split", "Gather", "Concat"),
-    *("Expand", "Tile", "MaxPool", "DepthToSpace", "SpaceToDepth"),
-)
+_PICKS_VALUES = (*PICKS, "Concat", "MaxPool")
 _KEEPS_SIGN = (*_PICKS_VALUES, "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceMax")
 _NEVER_NEGATIVE = ("Relu", "Sigmoid", "HardSigmoid", "Softmax", "Abs", "Exp")
 
@@ -29,7 +26,7 @@ _NEVER_NEGATIVE = ("Relu", "Sigmoid", "HardSigmoid", "Softmax", "Abs", "Exp")
 @dataclass
 class Dequantised:
     graph: Graph
-    reach: dict[Tensor, float] = field(default_factory=dict)
+    amax: dict[Tensor, float] = field(default_factory=dict)
     asymmetric: list[Tensor] = field(default_factory=list)  # their range was not centred on 0
     restored: list[Tensor] = field(default_factory=list)  # results of the activations that a Q had absorbed
 
@@ -47,7 +44,7 @@ class _Grid:
         return float(np.max((self.levels[1] - np.array(self.zero)) * self.scale))
 
     @property
-    def reach(self) -> float:
+    def amax(self) -> float:
         # Without -128, which a symmetric range lacks, a plain INT8 scale carries over bit for bit.
         return max(self.high, float(np.max((np.array(self.zero) - self.levels[0] - 1) * self.scale)))
 
@@ -64,9 +61,9 @@ def has_qdq(graph: Graph) -> bool:
     return any(_is(node, "QuantizeLinear") or _is(node, "DequantizeLinear") for node in graph.nodes)
 
 
-def dequantise(graph: Graph) -> Dequantised:
+def dequantise(graph: Graph, clip_high: tuple[int, int]) -> Dequantised:
     """A Q or DQ that is no part of a pair, such as the DQ of an integer input, stays."""
-    return _Remover(graph).run()
+    return _Remover(graph, clip_high).run()
 
 
 def _is(node: Node, op: str) -> bool:
@@ -74,8 +71,8 @@ def _is(node: Node, op: str) -> bool:
 
 
 class _Remover:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, clip_high: tuple[int, int]) -> None:
+        self.graph, self.clip_high = graph, clip_high
         self.nodes: list[Node] = []
         self.result = Dequantised(graph)
         self.replaced: dict[Tensor, Tensor] = {}
@@ -131,7 +128,7 @@ class _Remover:
             return source
         result = Tensor(f"{node.label}/Clip_output", source.dtype, source.shape, generated=True)
         ends = [Tensor.constant(f"{node.label}/bound", np.array(end, source.numpy_dtype)) for end in (0, grid.high)]
-        least, most = Limits.clip_high  # outside these, the upper end is no Relu6's, and is left to the scale
+        least, most = self.clip_high  # outside these, the upper end is no Relu6's, and is left to the scale
         op, operands = ("Clip", [source, *ends]) if least <= grid.high <= most else ("Relu", [source])
         self._add(_new_node(op, operands, result, node))
         self.result.restored.append(result)
@@ -141,9 +138,9 @@ class _Remover:
         source, grid = self.floats.get(node.inputs[0], (ABSENT, None))
         if grid is None or grid != _grid(node, node.inputs[0]) or source.dtype != node.outputs[0].dtype:
             return False
-        if source not in self.result.reach and not grid.is_symmetric:
+        if source not in self.result.amax and not grid.is_symmetric:
             self.result.asymmetric.append(source)
-        self.result.reach[source] = max(grid.reach, self.result.reach.get(source, 0))
+        self.result.amax[source] = max(grid.amax, self.result.amax.get(source, 0))
         self._replace(node.outputs[0], source, node)
         return True
 

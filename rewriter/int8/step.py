@@ -5,6 +5,7 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
+from operators.base import Limits
 from operators.ir import Graph, Tensor
 from rewriter.deploy.dla_io import Cut
 from rewriter.errors import InputError
@@ -32,7 +33,7 @@ _INTEGER_LAYERS = ("QLinear", "QGemm", "ConvInteger", "MatMulInteger", "DynamicQ
 class Int8:
     """`model` is the float model to rewrite, and `reference` the same as a file."""
 
-    def __init__(self, model: Model, calib: Path | None, has_inputs: bool) -> None:
+    def __init__(self, model: Model, limits: Limits, calib: Path | None, has_inputs: bool) -> None:
         self.notices: list[str] = []
         self.shapes = {tensor.name: tensor.dims for tensor in model.graph.inputs if tensor.is_static}
         self.model = model
@@ -45,7 +46,7 @@ class Int8:
                 "Give --int8 the float model, or one quantised statically in the Q/DQ format."
             )
         if qdq.has_qdq(model.graph):
-            self._remove_qdq()
+            self._remove_qdq(limits)
         if calib:
             self._read_cache(calib)
         if not (self.given or has_inputs):
@@ -54,11 +55,11 @@ class Int8:
                 "a model with Q/DQ nodes on its activations, --calib FILE, or --load-inputs with real samples."
             )
 
-    def _remove_qdq(self) -> None:
-        removed = qdq.dequantise(self.model.graph)
+    def _remove_qdq(self, limits: Limits) -> None:
+        removed = qdq.dequantise(self.model.graph, limits.clip_high)
         self.quantised, self.model = self.reference, self.model.with_graph(removed.graph)
         self.reference = to_proto(self.model.with_graph(settle(removed.graph, self.model.opset)))
-        self.given = {tensor: removed.reach[tensor] for tensor in activations(removed.graph) if tensor in removed.reach}
+        self.given = {tensor: removed.amax[tensor] for tensor in activations(removed.graph) if tensor in removed.amax}
         self.notices.append("The Q/DQ nodes were removed first, and the result is compared with that float model.")
         if removed.asymmetric:
             restored = f", but for {counted(len(removed.restored), 'Clip')} put back where a range starts at 0"
@@ -88,7 +89,7 @@ class Int8:
         emulated: bool,
     ) -> Calibration:
         graph = cut.graph
-        by_name = {tensor.name: reach for tensor, reach in self.given.items() if not tensor.generated}
+        by_name = {tensor.name: amax for tensor, amax in self.given.items() if not tensor.generated}
         kept = {
             x: self.given.get(x) or by_name[x.name] for x in activations(graph) if x in self.given or x.name in by_name
         }
@@ -114,7 +115,7 @@ class Int8:
         )
 
     def _made_up(self) -> Feed:
-        """An input within the given reaches. It tells which tensors are the same, and never what their range is."""
+        """An input within the given amaxes. It tells which tensors are the same, and never what their range is."""
         feed = generate_inputs(self.reference, 0, self.shapes)[0]
         for tensor in self.model.graph.inputs:
             values = feed[tensor.name]
@@ -127,7 +128,7 @@ class Int8:
     ) -> dict[Tensor, float]:
         names = {tensor.name for tensor in kept}
         readable = {*feed, *(name for node in self.reference.proto.graph.node for name in node.output)}
-        lost = {x: reach for x, reach in self.given.items() if x.name not in names and x.name in readable}
+        lost = {x: amax for x, amax in self.given.items() if x.name not in names and x.name in readable}
         try:
             return find_again(lost, (self.reference, feed), [x for x in activations(graph) if x not in kept], after)
         except RunError:  # a plugin; the tensors are then bounded, or listed as FP16

@@ -6,7 +6,7 @@ import numpy as np
 
 from operators.ir import Array, Graph, Tensor
 from operators.ir.graph import FLOATS
-from rewriter.model.load import ModelFile
+from rewriter.model.file import ModelFile
 from rewriter.runtime import probe
 from rewriter.runtime.feeds import Feed
 from rewriter.runtime.runners import open_runner
@@ -44,7 +44,7 @@ def find_again(
     candidates: Sequence[Tensor],
     after: tuple[ModelFile, Feed],
 ) -> dict[Tensor, float]:
-    """Gives the reach of each `lost` tensor to the candidates that hold its values in another layout.
+    """Gives the amax of each `lost` tensor to the candidates that hold its values in another layout.
 
     Such a tensor has a new name, and may have been through any number of rewrites and folds. Running both models on
     one input tells which it is, by statistics that neither the order of the values nor padding with zeros changes.
@@ -52,13 +52,13 @@ def find_again(
     if not lost or not candidates:
         return {}
     known = np.array([_signature(values) for values in read_values(*before, list(lost))])
-    reaches, found = np.array(list(lost.values())), {}
+    amaxes, found = np.array(list(lost.values())), {}
     for tensor, values in zip(candidates, read_values(*after, candidates), strict=True):
         signature = _signature(values)
         tolerance = _SAME_IN_HALF if values.dtype == np.float16 else _SAME
         same = np.isclose(known, signature, rtol=tolerance, atol=0).all(axis=1)
         if same.any() and 0 < signature[0] < np.inf:
-            found[tensor] = float(reaches[same].max())
+            found[tensor] = float(amaxes[same].max())
     return found
 
 

@@ -1,8 +1,8 @@
 """Reads a model, and refuses a bad one with its cause and remedy."""
 
-import os
 import stat
 from pathlib import Path
+from typing import TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -14,13 +14,14 @@ from rewriter.model.diagnose import diagnose
 from rewriter.model.file import ModelFile
 from rewriter.model.protos import all_nodes, all_tensors
 from rewriter.model.weights import SMALL, byte_size, check_external, embed, is_external
+from rewriter.options import StrPath
 
-__all__ = ["ModelFile", "load"]
+ModelSource: TypeAlias = StrPath | onnx.ModelProto
 
 LARGEST_FILE = 2**31 - 1  # protobuf's limit
 
 
-def load(source: str | os.PathLike[str] | onnx.ModelProto) -> ModelFile:
+def load(source: ModelSource) -> ModelFile:
     """The model, valid and with its nodes in order. A proto that is given is never changed."""
     if isinstance(source, onnx.ModelProto):
         path, proto = None, onnx.ModelProto()

@@ -7,7 +7,8 @@ from onnx import TensorProto
 
 from operators.base import Builder
 from operators.ir import Tensor, schemas
-from operators.ir.runtime_quirks import POOLS, without_late_windows
+from operators.ir.kinds import POOLS
+from operators.ir.runtime_quirks import without_late_windows
 from rewriter.model import opset_resize
 from rewriter.model.opset_draft import Draft
 

@@ -4,16 +4,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import onnx
 
-from operators import registry
-from operators.base import Builder, Decomposition, Serves
+from operators.base import Builder
 from operators.base.builder import OPSET
-from operators.ir import ABSENT, Decline, Graph, Node, Tensor
+from operators.ir import ABSENT, Decline, Graph, Node
 from operators.ir.bodies import function_body
 from operators.ir.reader import Reader, versions
 from operators.ir.simplify import InvalidNodeError, Simplifier
+from operators.registry import Registry
 from rewriter.errors import InputError
 from rewriter.model import opsets, shapes
 from rewriter.model.export import value_info
@@ -27,7 +28,14 @@ __all__ = ["Model", "prepare"]
 _OLDEST_FOR_DLA = 13
 
 
-def prepare(file: ModelFile, *, input_shapes: Mapping[str, Sequence[int]], static: bool, keep_functions: bool) -> Model:
+def prepare(
+    file: ModelFile,
+    *,
+    input_shapes: Mapping[str, Sequence[int]],
+    static: bool,
+    keep_functions: bool,
+    registry: Registry | None = None,
+) -> Model:
     """With `static`, every input has a static shape and every node that can be is at opset 13 or later.
 
     With `keep_functions`, a call of one of the model's functions stays one node, with the body in its `members`.
@@ -54,8 +62,9 @@ def prepare(file: ModelFile, *, input_shapes: Mapping[str, Sequence[int]], stati
     def keeps_call(node: Node) -> bool:
         return keep_functions and namesakes[node.op] == 1  # TensorRT tells functions apart by their names alone
 
+    foreign = partial(_infer_by_rewriting, registry or Registry())
     simplifier = Simplifier(
-        frugal=not static, strict=True, body_of=body_of, keeps_call=keeps_call, infer_foreign=_infer_by_rewriting
+        frugal=not static, strict=True, body_of=body_of, keeps_call=keeps_call, infer_foreign=foreign
     )
     try:
         graph = simplifier.graph(graph)
@@ -105,14 +114,10 @@ def _objection(node: Node, verdict: str, reason: str) -> str:
     return f"{node.op} node {node.label!r} {verdict}: {reason}"
 
 
-def _infer_by_rewriting(node: Node) -> None:
+def _infer_by_rewriting(registry: Registry, node: Node) -> None:
     """An operator that ONNX does not define, such as ONNX Runtime's own, has the types of what can replace it."""
     trial = replace(node, outputs=[y if y is ABSENT else replace(y) for y in node.outputs])
-    for operator in registry.candidates(trial, Serves.TENSORRT):
-        if isinstance(operator, Decomposition):
-            with suppress(Decline), Builder(node.label) as builder:
-                built = operator.reconstruct(trial, builder)
-                for y, result in zip(node.outputs, [built] if isinstance(built, Tensor) else built, strict=False):
-                    if y is not ABSENT and result is not None:
-                        y.dtype, y.shape = result.dtype, result.shape
-                return
+    with suppress(Decline), Builder(node.label, decompose=registry.decompose) as builder:
+        for y, result in zip(node.outputs, builder.decompose(trial), strict=False):
+            if y is not ABSENT and result is not None:
+                y.dtype, y.shape = result.dtype, result.shape

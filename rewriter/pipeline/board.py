@@ -16,12 +16,13 @@ from rewriter.errors import InputError
 from rewriter.int8.averages import averages_as_convs
 from rewriter.model.file import Model, ModelFile
 from rewriter.model.names import assign_names
+from rewriter.options import Options
 from rewriter.phrases import counted, sample
 from rewriter.results.deployment import Calibration, Interface
 from rewriter.targets import memory
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement, layer_name
-from rewriter.targets.tensorrt import TensorRtTarget
+from rewriter.targets.select import Target
 from rewriter.trtexec import command
 
 if TYPE_CHECKING:
@@ -42,16 +43,8 @@ class Finished:
 class Board:
     """Call `before_rewrite`, `after_rewrite` and `finish`, in this order."""
 
-    def __init__(
-        self,
-        target: DlaTarget | TensorRtTarget,
-        *,
-        dla_io: bool = False,
-        fp16: bool = False,
-        int8: bool = False,
-        calib: str | PathLike[str] | None = None,
-    ) -> None:
-        int8 = int8 or calib is not None
+    def __init__(self, target: Target, options: Options) -> None:
+        dla_io, int8 = options.dla_io, options.int8
         if not isinstance(target, DlaTarget) and (dla_io or int8):
             option = "--dla-io" if dla_io else "--int8"
             raise InputError(f"{option} is for DLA. Drop it, or give --target dla-orin or dla-xavier.")
@@ -60,9 +53,7 @@ class Board:
                 f"--int8 writes a calibration cache, which TensorRT {target.version} no longer reads. "
                 "Use --fp16, or TensorRT 10 on the board."
             )
-        self.target = target
-        self.dla_io, self.fp16, self.int8 = dla_io, fp16, int8
-        self.calib = None if calib is None else Path(calib)
+        self.target, self.options = target, options
         self.map_feed: MapFeed | None = None
         self.map_outputs: MapOutputs | None = None
         self._notices: list[str] = []
@@ -71,21 +62,22 @@ class Board:
         self._cut: Cut
 
     def before_rewrite(self, model: Model, has_inputs: bool) -> Model:
-        if not self.int8:
+        if not (self.options.int8 and isinstance(self.target, DlaTarget)):
             return model
         from rewriter.int8.step import Int8
 
-        self._int8 = Int8(model, self.calib, has_inputs)
+        calib = self.options.calib
+        self._int8 = Int8(model, self.target.limits, None if calib is None else Path(calib), has_inputs)
         return self._int8.model
 
     def after_rewrite(self, model: Model) -> Model:
         """The model as it is written, with its names assigned."""
         graph = model.graph
-        if self.int8 and isinstance(self.target, DlaTarget):
+        if self.options.int8 and isinstance(self.target, DlaTarget):
             graph = averages_as_convs(graph, self.target)
-        graph = self._in_half(graph) if self.fp16 else graph
+        graph = self._in_half(graph) if self.options.fp16 else graph
         assign_names(graph)
-        if self.dla_io and isinstance(self.target, DlaTarget):
+        if self.options.dla_io and isinstance(self.target, DlaTarget):
             self._cut = cut_edges(graph, self.target)
             self.map_feed, self.map_outputs = self._cut.map_feed, self._cut.map_outputs
         else:
@@ -115,7 +107,6 @@ class Board:
         placement: Placement | None,
         feeds: Sequence[Feed] | None,
         output: str | PathLike[str] | None,
-        emulate: bool,
     ) -> Finished:
         path = PurePath("model.onnx" if output is None else output)
         graph, target, version = self._cut.graph, self.target, self.target.version
@@ -125,13 +116,19 @@ class Board:
         if self._int8:
             cache = command.beside(path, ".cache")
             calibration = self._int8.calibrate(
-                result, self._cut, placement, feeds, version=version, path=cache if output else None, emulated=emulate
+                result,
+                self._cut,
+                placement,
+                feeds,
+                version=version,
+                path=cache if output else None,
+                emulated=self.options.verify,
             )
-        fallback = not self.dla_io or bool(placement.gpu_layers or placement.edge_layers)
+        fallback = not self.options.dla_io or bool(placement.gpu_layers or placement.edge_layers)
         options = command.precision_options(graph, version, True, cache)
         options += command.dla_options(placement, target.limits, fallback)
         interface = None
-        if self.dla_io:
+        if self.options.dla_io:
             ends = choose_buffers(graph, placement, target.limits, calibration.scales if calibration else {})
             interface = self._cut.describe(*ends)
             inputs, outputs = ([(buffer.dtype, buffer.format) for buffer in side] for side in ends)
@@ -149,7 +146,9 @@ class Board:
         graph = self._cut.graph
         open_inputs = {x.name: x.shape for x in graph.inputs if x.shape is not None and not x.is_static}
         shapes = {name: [dim if isinstance(dim, int) else 1 for dim in shape] for name, shape in open_inputs.items()}
-        options = command.precision_options(graph, self.target.version, self.fp16, None) + command.shape_options(shapes)
+        options = command.precision_options(
+            graph, self.target.version, self.options.fp16, None
+        ) + command.shape_options(shapes)
         reminder = ["In the command, --shapes has 1 for each open dimension: put in your sizes."] if shapes else []
         return Finished(trtexec=command.trtexec(path, options), notices=(*self._notices, *reminder))
 
@@ -158,7 +157,7 @@ class Board:
         is_single = any(node.outputs[0].numpy_dtype == "float32" for node in placement.on("dla"))
         if target.version >= command.STRONGLY_TYPED_SINCE and is_single:
             notices.append(f"TensorRT {target.version} puts only float16 layers on DLA: rewrite with --fp16.")
-        if self.dla_io and placement.gpu_layers:
+        if self.options.dla_io and placement.gpu_layers:
             notices.append("Layers are left on the GPU, so the command keeps --allowGPUFallback despite --dla-io.")
         if by_api:
             why = "their names cannot be given to trtexec" if target.pins_by_name else "this trtexec cannot pin layers"

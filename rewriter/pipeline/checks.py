@@ -1,9 +1,9 @@
 """The checks that decide whether a run passes. They only judge, and never change the result."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from rewriter.model.file import ModelFile
+from rewriter.options import Options
 from rewriter.phrases import counted
 from rewriter.pipeline.plan import Plan, progress
 from rewriter.report import wording
@@ -12,16 +12,16 @@ from rewriter.results.verification import Build, Comparison
 from rewriter.runtime.runners import require_backends
 
 
-def require_tools(backends: Sequence[str], build: bool) -> None:
+def require_tools(options: Options) -> None:
     """Fail before the work is done if a backend or TensorRT is missing."""
-    require_backends(backends)
-    if build:
+    require_backends(options.backends)
+    if options.build:
         from rewriter.runtime.build import require_tensorrt
 
         require_tensorrt()
 
 
-def verification(plan: Plan, result: ModelFile, backends: Sequence[str]) -> Comparison:
+def verification(plan: Plan, result: ModelFile) -> Comparison:
     from rewriter.verify.verification import verify
 
     progress("Verifying")
@@ -30,8 +30,8 @@ def verification(plan: Plan, result: ModelFile, backends: Sequence[str]) -> Comp
         result,
         feeds=plan.feeds,
         input_shapes=plan.input_shapes,
-        backends=backends,
-        fp16=wording.is_dla(plan.report) or plan.board.fp16,
+        backends=plan.options.backends,
+        fp16=wording.is_dla(plan.report) or plan.options.fp16,
         graphs=(plan.prepared.graph, plan.model.graph),
         map_feed=plan.board.map_feed,
         map_outputs=plan.board.map_outputs,
@@ -42,7 +42,7 @@ def build(plan: Plan, file: ModelFile) -> Build:
     from rewriter.runtime.build import build
 
     progress("Building with TensorRT")
-    shapes = {} if plan.board.dla_io else plan.input_shapes
+    shapes = {} if plan.options.dla_io else plan.input_shapes
     return build(file, shapes, dla=wording.is_dla(plan.report))
 
 

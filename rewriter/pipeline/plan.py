@@ -1,61 +1,37 @@
 """Load, prepare, rewrite, place: the steps that `rewrite` and `check` share."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from os import PathLike
-from typing import Literal, TypeAlias
-
-from onnx import ModelProto
+from typing import Literal
 
 from operators.ir import Graph, bounds
+from operators.registry import Registry
 from rewriter.driver import selection
 from rewriter.driver.policy import Policy
 from rewriter.driver.run import run
 from rewriter.model.file import Model, ModelFile
-from rewriter.model.load import load
+from rewriter.model.load import ModelSource, load
 from rewriter.model.prepare import prepare
+from rewriter.options import Options
 from rewriter.pipeline.board import Board
 from rewriter.report import findings, notices
 from rewriter.results.report import Report
-from rewriter.runtime.feeds import Feed, InputSource
+from rewriter.runtime.feeds import Feed
 from rewriter.runtime.inputs import load_inputs
 from rewriter.runtime.ranges import observe
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement, place
-from rewriter.targets.select import select_target
-from rewriter.targets.tensorrt import TensorRtTarget
-
-StrPath: TypeAlias = str | PathLike[str]
-Target: TypeAlias = DlaTarget | TensorRtTarget
+from rewriter.targets.select import Target, select_target
 
 progress = logging.getLogger("rewriter").info
-
-
-@dataclass(frozen=True)
-class Request:
-    """What decides the result."""
-
-    source: StrPath | ModelProto
-    target: str
-    trt_version: str | None
-    jetpack: str | None
-    input_shapes: Mapping[str, Sequence[int]]
-    exact: bool
-    all_dla: bool
-    only: Iterable[str]
-    skip: Iterable[str]
-    inputs: InputSource | None
-    dla_io: bool = False
-    fp16: bool = False
-    int8: bool = False
-    calib: StrPath | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
     """A rewritten model, not yet verified or written."""
 
+    options: Options
     original: ModelFile
     prepared: Model
     model: Model
@@ -66,29 +42,33 @@ class Plan:
     report: Report
 
 
-def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
-    target = select_target(request.target, request.trt_version, request.jetpack)
-    board = Board(target, dla_io=request.dla_io, fp16=request.fp16, int8=request.int8, calib=request.calib)
+def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"]) -> Plan:
+    target = select_target(options.target, options.trt_version, options.jetpack)
+    board, registry = Board(target, options), Registry()
     is_dla = isinstance(target, DlaTarget)
     progress("Loading")
-    original = load(request.source)
+    original = load(source)
     progress("Preparing")
     prepared = prepare(
-        original, input_shapes=request.input_shapes, static=is_dla, keep_functions=target.keeps_functions
+        original,
+        input_shapes=options.input_shapes,
+        static=is_dla,
+        keep_functions=target.keeps_functions,
+        registry=registry,
     )
-    only, skip = selection.narrowing(request.only, request.skip, original.proto, prepared.graph)
-    shapes = {**request.input_shapes, **{x.name: x.dims for x in prepared.graph.inputs if x.is_static}}
-    feeds = None if request.inputs is None else load_inputs(request.inputs, original, shapes)
+    only, skip = selection.narrowing(options.only, options.skip, original.proto, prepared.graph, registry)
+    shapes = {**options.input_shapes, **{x.name: x.dims for x in prepared.graph.inputs if x.is_static}}
+    feeds = None if options.load_inputs is None else load_inputs(options.load_inputs, original, shapes)
     as_it_is = target.for_file(prepared.opset) if isinstance(target, DlaTarget) else target
-    before = _survey(prepared.graph, as_it_is, pin=False)
+    before = _assess(prepared.graph, as_it_is, pin=False)
     prepared = board.before_rewrite(prepared, has_inputs=bool(feeds))
     observed = _observe(prepared.graph, board.reference(original), feeds) if feeds and is_dla else set()
 
     progress("Rewriting")
-    policy = Policy(request.exact, request.all_dla, only, skip)
+    policy = Policy(registry, options.exact, options.all_dla, only, skip)
     outcome = run(prepared.graph, target, policy, target.opset_for(prepared.opset))
     model = board.after_rewrite(prepared.with_graph(outcome.graph))
-    after = _survey(model.graph, target, pin=True)
+    after = _assess(model.graph, target, pin=True)
     forms = findings.rewritten_forms(prepared.graph, outcome.graph, policy) if is_dla else {}
     rewrites = findings.rewrites(before, after, forms)
     report = Report(
@@ -99,25 +79,26 @@ def plan(request: Request, kind: Literal["rewrite", "check"]) -> Plan:
         output=None,
         target=target.name,
         trt_version=str(target.version),
-        version_assumed=not (request.trt_version or request.jetpack),
+        version_assumed=not (options.trt_version or options.jetpack),
         before=before.prediction,
         after=after.prediction,
         rewrites=rewrites,
-        approximations=findings.approximations(outcome.graph),
-        left=findings.leftovers(after, board.declined(outcome.declined), with_edges=request.dla_io),
+        approximations=findings.approximations(outcome.graph, registry),
+        left=findings.leftovers(after, board.declined(outcome.declined), with_edges=options.dla_io),
         notices=(
             *model.notices,
             *notices.of_target(target, model.graph, after),
-            *notices.of_ranges(observed, rewrites),
+            *outcome.notices,
+            *notices.of_ranges(observed, rewrites, registry),
         ),
     )
-    return Plan(original, prepared, model, shapes, feeds, after.placement, board, report)
+    return Plan(options, original, prepared, model, shapes, feeds, after.placement, board, report)
 
 
-def _survey(graph: Graph, target: Target, pin: bool) -> findings.Survey:
+def _assess(graph: Graph, target: Target, pin: bool) -> findings.Assessment:
     if isinstance(target, DlaTarget):
-        return findings.survey_dla(place(graph, target, pin))
-    return findings.survey_parser(target.verdicts(graph))
+        return findings.assess_dla(place(graph, target, pin))
+    return findings.assess_parser(target.verdicts(graph))
 
 
 def _observe(graph: Graph, original: ModelFile, feeds: Sequence[Feed]) -> set[str]:

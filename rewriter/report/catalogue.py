@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from operators.base import Operator, Serves
-from operators.registry import all_operators
+from operators.registry import Registry
 from rewriter.driver.selection import OPS_HINT, resolve
 
 
@@ -16,9 +16,9 @@ class Entry(NamedTuple):
     accuracy: str
 
 
-def select_operators(names: Iterable[str] = ()) -> list[Operator]:
+def select_operators(names: Iterable[str] = (), registry: Registry | None = None) -> list[Operator]:
     """The operators with these names or for these ONNX types, or all."""
-    known = {operator: {operator.name, *operator.op_types} for operator in all_operators()}
+    known = {operator: {operator.name, *operator.op_types} for operator in (registry or Registry()).all}
     wanted = resolve(names, set().union(*known.values()), "there is no operator", OPS_HINT)
     chosen = [operator for operator, own in known.items() if not wanted or own & wanted]
     return sorted(chosen, key=lambda operator: operator.name.lower())

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from operators.ir import Graph, Node, Tensor
-from operators.registry import all_operators
+from operators.registry import Registry
 from rewriter.driver.policy import Policy
 from rewriter.driver.recognise import recognise
 from rewriter.results.report import Approximation, Device, Layer, Leftover, Prediction, Rewrite
@@ -15,7 +15,7 @@ from rewriter.targets.work import macs
 
 
 @dataclass(frozen=True)
-class Survey:
+class Assessment:
     """A prediction, with the nodes that it speaks of."""
 
     prediction: Prediction
@@ -23,7 +23,7 @@ class Survey:
     placement: Placement | None = None
 
 
-def survey_dla(placement: Placement) -> Survey:
+def assess_dla(placement: Placement) -> Assessment:
     loadable = {node: number for number, nodes in enumerate(placement.loadables, 1) for node in nodes}
     pinned = set(placement.pinned)
     layers = {}
@@ -41,10 +41,10 @@ def survey_dla(placement: Placement) -> Survey:
         pinned=tuple(map(layer_name, placement.pinned)),
         nodes=tuple(layers.values()),
     )
-    return Survey(prediction, layers, placement)
+    return Assessment(prediction, layers, placement)
 
 
-def survey_parser(verdicts: Mapping[Node, Verdict]) -> Survey:
+def assess_parser(verdicts: Mapping[Node, Verdict]) -> Assessment:
     layers = {node: _layer(node, verdict, "gpu", None) for node, verdict in verdicts.items()}
     prediction = Prediction(
         layers=len(layers),
@@ -57,7 +57,7 @@ def survey_parser(verdicts: Mapping[Node, Verdict]) -> Survey:
         pinned=(),
         nodes=tuple(layers.values()),
     )
-    return Survey(prediction, layers)
+    return Assessment(prediction, layers)
 
 
 def _layer(node: Node, verdict: Verdict, device: Device, loadable: int | None) -> Layer:
@@ -85,14 +85,14 @@ def rewritten_forms(original: Graph, result: Graph, policy: Policy) -> dict[str,
     return {member.label: form.op for form in forms for member in form.members}
 
 
-def rewrites(before: Survey, after: Survey, forms: Mapping[str, str]) -> tuple[Rewrite, ...]:
+def rewrites(before: Assessment, after: Assessment, forms: Mapping[str, str]) -> tuple[Rewrite, ...]:
     """The nodes of the original that had to change. One that was fine does not count for taking in a neighbour."""
-    heirs: dict[str, list[Node]] = {}
+    successors: dict[str, list[Node]] = {}
     for node, layer in after.layers.items():
-        heirs.setdefault(layer.origin or layer.name, []).append(node)
+        successors.setdefault(layer.origin or layer.name, []).append(node)
     found = []
     for layer in before.layers.values():
-        nodes, form = heirs.get(layer.name, []), forms.get(layer.name, "")
+        nodes, form = successors.get(layer.name, []), forms.get(layer.name, "")
         if form or not _is_unchanged(layer, [after.layers[node] for node in nodes]):
             operators = dict.fromkeys(name for node in nodes if node.origin for name in node.origin.operators)
             found.append(
@@ -101,26 +101,26 @@ def rewrites(before: Survey, after: Survey, forms: Mapping[str, str]) -> tuple[R
     return tuple(found)
 
 
-def _is_unchanged(layer: Layer, heirs: list[Layer]) -> bool:
-    alike = [heir for heir in heirs if (heir.op, heir.verdict) == (layer.op, layer.verdict)]
+def _is_unchanged(layer: Layer, successors: list[Layer]) -> bool:
+    alike = [survivor for survivor in successors if (survivor.op, survivor.verdict) == (layer.op, layer.verdict)]
     if layer.verdict == "taken" and layer.tier != "C":
-        return bool(alike) or not heirs
-    return any(len(heirs) == 1 or heir.origin is None for heir in alike)
+        return bool(alike) or not successors
+    return any(len(successors) == 1 or survivor.origin is None for survivor in alike)
 
 
-def approximations(graph: Graph) -> tuple[Approximation, ...]:
+def approximations(graph: Graph, registry: Registry) -> tuple[Approximation, ...]:
     users: dict[str, dict[str, None]] = {}
     for origin in dict.fromkeys(node.origin for node in graph.walk() if node.origin):
         for name in origin.operators:
             users.setdefault(name, {})[origin.node] = None
     return tuple(
-        Approximation(operator=operator.name, nodes=tuple(users[operator.name]), **vars(operator.approximation))
-        for operator in all_operators()
-        if operator.approximation and operator.name in users
+        Approximation(operator=name, nodes=tuple(users[name]), **vars(stated))
+        for name, stated in registry.approximate.items()
+        if name in users
     )
 
 
-def leftovers(after: Survey, reasons: Mapping[Tensor, str], with_edges: bool) -> tuple[Leftover, ...]:
+def leftovers(after: Assessment, reasons: Mapping[Tensor, str], with_edges: bool) -> tuple[Leftover, ...]:
     """What the target does not take, grouped by reason, what the user can act on first."""
     groups: dict[tuple[str, str, str], list[Layer]] = {}
     for node, layer in after.layers.items():

@@ -3,15 +3,15 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from operators.ir import Graph, bounds
-from operators.registry import all_operators
+from operators.registry import Registry
 from rewriter.phrases import sample
-from rewriter.report.findings import Survey
+from rewriter.report.findings import Assessment
 from rewriter.results.report import Rewrite
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.tensorrt import TensorRtTarget
 
 
-def of_target(target: DlaTarget | TensorRtTarget, graph: Graph, after: Survey) -> Iterator[str]:
+def of_target(target: DlaTarget | TensorRtTarget, graph: Graph, after: Assessment) -> Iterator[str]:
     if isinstance(target, TensorRtTarget):
         yield from target.notices(graph)
         return
@@ -22,10 +22,10 @@ def of_target(target: DlaTarget | TensorRtTarget, graph: Graph, after: Survey) -
     yield from target.parser.notices(graph)
 
 
-def of_ranges(observed: Collection[str], rewrites: Sequence[Rewrite]) -> Iterator[str]:
+def of_ranges(observed: Collection[str], rewrites: Sequence[Rewrite], registry: Registry) -> Iterator[str]:
     """`observed` names the nodes with an operand whose range real inputs showed."""
     candidates = [item for item in rewrites if item.node in observed and item.operators]
-    types = {operator.name: operator.op_types for operator in all_operators()} if candidates else {}
+    types = {operator.name: operator.op_types for operator in registry.all}
     # A Div that went as part of a norm rests on no range.
     if names := [item.node for item in candidates if item.op in types[item.operators[0]]]:
         yield (

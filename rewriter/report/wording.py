@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from rewriter.phrases import by_count, counted
 from rewriter.results.report import Approximation, Leftover, Prediction, Report, Rewrite
+from rewriter.targets.chips import CHIPS
 
-_DEVICES = {"dla-orin": "Orin's DLA", "dla-xavier": "Xavier's DLA"}
+_DEVICES = {name: f"{chip.title}'s DLA" for name, chip in CHIPS.items()}
 
 
 def is_dla(report: Report) -> bool:

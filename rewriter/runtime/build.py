@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rewriter.model.load import ModelFile
+from rewriter.model.file import ModelFile
 from rewriter.results.verification import Build
 from rewriter.runtime import engine
 from rewriter.runtime.feeds import Feed, InputShapes

@@ -15,7 +15,7 @@ import numpy as np
 from onnx import helper
 
 from rewriter.errors import InputError
-from rewriter.model.load import ModelFile
+from rewriter.model.file import ModelFile
 from rewriter.results.verification import BuildProblem
 from rewriter.runtime import probe
 from rewriter.runtime.backend import LoadError, one_line, quiet_polygraphy, serialized

@@ -12,6 +12,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TypeProto, helper
 
 from operators.ir import Array, Shape
+from operators.ir.kinds import KEEPS_VALUES
 from rewriter.errors import InputError
 from rewriter.model.protos import all_nodes
 from rewriter.runtime import probe
@@ -22,10 +23,6 @@ EDGE_VALUES = np.array([0, 0, 0, 1e-3, 0.5, 1, 2, 3, 6, 20])
 WORDS = np.array(["", "a", "Monday", "two words", "42"], object)
 MAX_ELEMENTS = 2**28
 
-# An input is followed through these, by their first operand, to the node that gives it a meaning.
-MOVES = frozenset(
-    "Cast CastLike Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Expand Tile Gather".split()  # noqa: SIM905
-)
 JOINS = frozenset({"Concat", "Add", "Sub", "Mul", "Where"})  # and through these by any operand
 INDEXED = frozenset({"Gather", "GatherElements", "Scatter", "ScatterElements"})
 COUNTED = frozenset({"Reshape", "Expand", "Tile", "TopK", "Pad", "Resize", "Split", "Range", "ConstantOfShape", "Loop"})
@@ -151,7 +148,7 @@ class Generator:
             for node in self.users[current]:
                 places = [index for index, operand in enumerate(node.input) if operand == current]
                 found += filter(None, (self.demand(node, index, floating, shapes) for index in places))
-                if (node.op_type in MOVES and places[0] == 0) or (node.op_type in JOINS and not floating):
+                if (node.op_type in KEEPS_VALUES and places[0] == 0) or (node.op_type in JOINS and not floating):
                     pending += [output for output in node.output if output not in seen]
                     seen.update(node.output)
         if not floating and re.search(r"(^|_)(len|lens|length|lengths)($|_)", name.lower()):

@@ -15,7 +15,7 @@ from onnx import helper
 
 from operators.ir import Array
 from rewriter.errors import InputError
-from rewriter.model.load import ModelFile
+from rewriter.model.file import ModelFile
 from rewriter.runtime import probe
 from rewriter.runtime.backend import quiet_polygraphy
 from rewriter.runtime.feeds import Feed, InputShapes, InputSource, is_float

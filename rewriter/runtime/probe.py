@@ -8,7 +8,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, ValueInfoProto, helper
 
 from operators.ir.bodies import subgraph_protos
-from rewriter.model.load import ModelFile
+from rewriter.model.file import ModelFile
 from rewriter.model.protos import all_nodes, callee, functions_of
 
 SHAPE_DATA_LIMIT = 1024  # elements; shape inference reads the values of no larger constant

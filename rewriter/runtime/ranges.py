@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from onnx import NodeProto, TensorProto, helper
 
 from rewriter.errors import InputError
-from rewriter.model.load import ModelFile
+from rewriter.model.file import ModelFile
 from rewriter.runtime import probe
 from rewriter.runtime.backend import RunError
 from rewriter.runtime.feeds import Feed, Outputs

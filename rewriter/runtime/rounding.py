@@ -10,8 +10,8 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from operators.ir import Array
-from operators.ir.graph import FP16_MAX
-from rewriter.model.load import ModelFile
+from operators.ir.fp16 import to_fp16
+from rewriter.model.file import ModelFile
 from rewriter.runtime import probe
 
 # (the tensor's name in the model, the name of its exact value, the name to give the result) -> the nodes that round it
@@ -45,11 +45,9 @@ def half_activation(name: str, source: str, target: str) -> list[NodeProto]:
 
 
 def half_weight(node: NodeProto, index: int, values: Array) -> Array:
-    """Finite weights saturate, so that a mask of -3e38 stays a number."""
     if node.op_type == "BatchNormalization" and index > 2:  # the builder folds mean and variance in FP32
         return values
-    clipped = np.where(np.isinf(values), values, np.clip(values, -FP16_MAX, FP16_MAX))
-    return clipped.astype(np.float16).astype(np.float32)
+    return to_fp16(values).astype(np.float32)
 
 
 def stored(file: ModelFile, activation: Activation, weight: Weight | None = None) -> ModelFile:

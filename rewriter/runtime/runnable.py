@@ -6,9 +6,9 @@ from functools import cache
 
 from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper, numpy_helper
 
-from operators.ir.graph import RANDOM
+from operators.ir.kinds import RANDOM
 from operators.ir.reader import standard_domain
-from rewriter.model.load import ModelFile
+from rewriter.model.file import ModelFile
 from rewriter.model.protos import all_nodes
 from rewriter.runtime import probe
 from rewriter.runtime.backend import LoadError
@@ -16,14 +16,14 @@ from rewriter.runtime.runners import UNKNOWN_OPERATOR, open_runner
 
 
 @dataclass(frozen=True)
-class Reach:
-    obstacle: str  # why the first node out of reach is
+class RunnablePart:
+    obstacle: str  # why the first node that cannot be compared cannot be
     outputs: list[str]  # the model's outputs that come before any such node
     frontier: list[str]  # the computed tensors that those nodes, and the ones behind them, read
 
 
-def reach(model: ModelProto) -> Reach | None:
-    """None if all outputs are within reach. Local functions must have been inlined."""
+def runnable_part(model: ModelProto) -> RunnablePart | None:
+    """None if all outputs can be compared. Local functions must have been inlined."""
     live = set(probe.computed(model))
     causes: dict[str, str] = {}
     frontier = []
@@ -37,7 +37,7 @@ def reach(model: ModelProto) -> Reach | None:
     if not (obstacle := next((causes[name] for name in names if name in causes), None)):
         return None
     outputs = [name for name in names if name not in causes]
-    return Reach(obstacle, outputs, [name for name in dict.fromkeys(frontier) if name not in outputs])
+    return RunnablePart(obstacle, outputs, [name for name in dict.fromkeys(frontier) if name not in outputs])
 
 
 def behind_plugins(model: ModelProto) -> set[str]:

@@ -17,7 +17,7 @@ from onnx import ModelProto, TensorProto, helper
 
 from operators.ir import schemas
 from rewriter.errors import InputError
-from rewriter.model.load import ModelFile
+from rewriter.model.file import ModelFile
 from rewriter.model.protos import all_nodes
 from rewriter.model.weights import self_contained
 from rewriter.results.verification import BACKENDS

@@ -2,31 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
 from weakref import WeakKeyDictionary
 
-from operators.base import Limits
 from operators.ir import Decline, Graph, Node
+from operators.ir.kinds import CUTS
+from rewriter.targets.chips import CHIPS
 from rewriter.targets.dla_rules import RULES, judge
 from rewriter.targets.tensorrt import TensorRtTarget
 from rewriter.targets.verdict import Verdict
 from rewriter.targets.version import Version
-
-ORIN, XAVIER = "dla-orin", "dla-xavier"
-
-# How a chip differs from Orin, and how TensorRT before a version differs from 10.3.
-_CHIPS: dict[str, dict[str, Any]] = {
-    ORIN: {},
-    XAVIER: {
-        **dict.fromkeys(("softmax", "slice", "shuffle", "broadcast", "reduce_max", "pool_excludes_padding"), False),
-        "image_row_bytes": 32,
-    },
-}
-_BEFORE: dict[Version, dict[str, Any]] = {
-    Version(8, 6, 12): {"reduce_max": False},
-    Version(10, 0, 0): {"reshape_beside_slice": False},
-}
 
 _LOWEST_OPSET, _HIGHEST_OPSET = 13, 17
 _TAKEN = {tier: Verdict("taken", tier=tier) for tier in ("A", "B", "C")}
@@ -47,8 +31,8 @@ class DlaTarget:
         self.file_opset = file_opset
         self.parser = TensorRtTarget(version)
         self.keeps_functions = False  # a call would hide its layers from placement
-        older = [changes for first, changes in _BEFORE.items() if version < first]
-        self.limits = replace(Limits(), **{k: v for changes in (_CHIPS[name], *older) for k, v in changes.items()})
+        self.chip = CHIPS[name]
+        self.limits = self.chip.limits_under(version)
         # Every pass asks again. A refusal is not remembered, since a shape may yet become known.
         self._taken: WeakKeyDictionary[Node, Verdict] = WeakKeyDictionary()
 
@@ -60,8 +44,8 @@ class DlaTarget:
     @property
     def notices(self) -> list[str]:
         """Where the rules are assumed, not known."""
-        if self.name == XAVIER and self.version >= Version(9, 0, 0):
-            return [f"Xavier stops at JetPack 5, with TensorRT 8.5; its limits are assumed for {self.version}."]
+        if (last := self.chip.last_version) and self.version.major > last.major:
+            return [f"{self.chip.title} stops at TensorRT {last}; its limits are assumed for {self.version}."]
         if self.version >= Version(10, 4, 0):
             release = "11.4.1" if self.version == Version(11, 4, 0) else self.version  # 11.4.0 has no Jetson build
             return [f"DLA's limits under TensorRT {release} are not known to us, so the rules of 10.3 were used."]
@@ -88,7 +72,7 @@ class DlaTarget:
             try:
                 self._taken[node] = _TAKEN[judge(node, self.limits)]
             except Decline as refusal:
-                return Verdict("refused", str(refusal))
+                return Verdict("refused", str(refusal), kind=type(refusal))
         return self._taken[node]
 
     def verdicts(self, graph: Graph) -> dict[Node, Verdict]:
@@ -103,7 +87,7 @@ class DlaTarget:
 
 
 def _reshapes_beside_slices(graph: Graph) -> list[Node]:
-    cuts = [node for node in graph.nodes if node.is_op("Slice", "Split", "Concat")]
+    cuts = [node for node in graph.nodes if node.is_op(*CUTS)]
     read = {tensor for node in cuts for tensor in node.inputs}
     written = {tensor for node in cuts for tensor in node.outputs}
     reshapes = (node for node in graph.nodes if node.is_op("Reshape"))

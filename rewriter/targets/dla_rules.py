@@ -1,20 +1,22 @@
 """Which layers DLA takes. A rule returns the tier of a node that it takes, and declines any other with the reason."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from onnx import TensorProto
 
 from operators.base import Limits
 from operators.ir import ABSENT, Decline, Node, Shape, Tensor, require
+from operators.ir.decline import BatchDecline
+from operators.ir.fp16 import FP16_BYTES
 from operators.ir.graph import FLOATS
+from operators.ir.kinds import ELEMENTWISE, SHUFFLES, SLICES
+from operators.ir.window import Window, windows_of
 from rewriter.targets.verdict import Tier
 
 Rule = Callable[[Node, Limits], Tier]
 
-ELEMENTWISE = ("Add", "Sub", "Mul", "Max", "Min", "Sum")
-FP16_BYTES = 2
 
 _NEAREST_MODES = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
 
@@ -26,7 +28,7 @@ def judge(node: Node, limits: Limits) -> Tier:
         _check_tensor(tensor, limits)
     batches = {tensor.dims[0] for tensor in tensors}
     if len(batches) > 1:
-        raise Decline(f"the batch size changes ({' and '.join(map(str, sorted(batches)))})")
+        raise BatchDecline(f"the batch size changes ({' and '.join(map(str, sorted(batches)))})")
     if node.op not in (*ELEMENTWISE, "Concat"):
         require(not node.inputs[0].is_constant, "its first operand is a constant")
         require(
@@ -44,42 +46,27 @@ def _check_tensor(tensor: Tensor, limits: Limits) -> None:
         raise Decline(f"rank {tensor.rank} is not 4")
     dims = tensor.dims
     require(min(dims) > 0, "a tensor is empty")
-    _at_most("batch", dims[0], limits.batch)
+    _at_most("batch", dims[0], limits.batch, BatchDecline)
     _at_most("axis length", max(dims[1:]), limits.axis)
     _at_most("tensor size in bytes", math.prod(dims) * FP16_BYTES, limits.tensor_bytes)
 
 
-def _at_most(what: str, value: float, limit: int) -> None:
+def _at_most(what: str, value: float, limit: int, kind: type[Decline] = Decline) -> None:
     if value > limit:
-        raise Decline(f"{what} {value} is above {limit}")
-
-
-def _pads(node: Node, kernel: Sequence[int]) -> list[int]:
-    """Top, left, bottom and right, with `auto_pad` spelled out."""
-    mode = node["auto_pad"]
-    if not mode.startswith("SAME"):
-        return list(node.get("pads", [0] * 4)) if mode != "VALID" else [0] * 4
-    strides, dilations = node.get("strides", (1, 1)), node.get("dilations", (1, 1))
-    small, large = [], []
-    for axis, length in enumerate(node.inputs[0].dims[2:]):
-        total = max((kernel[axis] - 1) * dilations[axis] - (length - 1) % strides[axis], 0)
-        small.append(total // 2)
-        large.append(total - total // 2)
-    return small + large if mode == "SAME_UPPER" else large + small
+        raise kind(f"{what} {value} is above {limit}")
 
 
 def _conv(node: Node, limits: Limits) -> Tier:
     _, channels, _, width = node.inputs[0].dims
-    _, _, rows, columns = node.inputs[1].dims
-    dilations = node.get("dilations", (1, 1))
-    _at_most("kernel", max(rows, columns), limits.conv_kernel)
-    _at_most("stride", max(node.get("strides", (1, 1))), limits.conv_stride)
-    _at_most("dilation", max(dilations), limits.conv_dilation)
-    top, left, bottom, right = _pads(node, (rows, columns))
-    for padding, kernel in ((max(top, bottom), rows), (max(left, right), columns)):
-        if padding >= kernel:
-            raise Decline(f"padding {padding} is not below the kernel size {kernel}")
-    _check_buffer(limits.banks(channels, left + width + right, (rows, columns), dilations[0]), limits)
+    rows, columns = windows = windows_of(node, node.inputs[1].dims[2:], must_agree=False)
+    _at_most("kernel", max(rows.kernel, columns.kernel), limits.conv_kernel)
+    _at_most("stride", max(rows.stride, columns.stride), limits.conv_stride)
+    _at_most("dilation", max(rows.dilation, columns.dilation), limits.conv_dilation)
+    for window in windows:
+        if (padding := max(window.before, window.after)) >= window.kernel:
+            raise Decline(f"padding {padding} is not below the kernel size {window.kernel}")
+    padded = columns.before + width + columns.after
+    _check_buffer(limits.banks(channels, padded, (rows.kernel, columns.kernel), rows.dilation), limits)
     return "A"
 
 
@@ -106,15 +93,14 @@ def _conv_transpose(node: Node, limits: Limits) -> Tier:
 
 
 def _pool(node: Node, limits: Limits) -> Tier:
-    window, strides = node["kernel_shape"], node.get("strides", (1, 1))
-    _at_most("window", max(window), limits.pool_window)
-    _at_most("stride", max(strides), limits.pool_stride)
-    _at_most("dilation", max(node.get("dilations", (1, 1))), 1)
-    pads = _pads(node, window)
+    windows = windows_of(node, node["kernel_shape"], must_agree=False)
+    _at_most("window", max(window.kernel for window in windows), limits.pool_window)
+    _at_most("stride", max(window.stride for window in windows), limits.pool_stride)
+    _at_most("dilation", max(window.dilation for window in windows), 1)
+    pads = [amount for window in windows for amount in (window.before, window.after)]
     _at_most("padding", max(pads), limits.pool_padding)
-    for axis, length in enumerate(node.inputs[0].dims[2:]):
-        whole_windows = (pads[axis] + length + pads[axis + 2] - window[axis]) // strides[axis] + 1
-        require(node.outputs[0].dims[axis + 2] == whole_windows, "ceil_mode adds a partial window")
+    whole = tuple(map(Window.outputs, windows, node.inputs[0].dims[2:]))
+    require(node.outputs[0].dims[2:] == whole, "ceil_mode adds a partial window")
     if node.op == "MaxPool":
         return "A"
     require(limits.pool_excludes_padding or node["count_include_pad"], "on this DLA an average must count its padding")
@@ -168,14 +154,14 @@ def _slice(node: Node, limits: Limits) -> Tier:
 
 def _shuffle(node: Node, limits: Limits) -> Tier:
     require(limits.shuffle, "this DLA has no Shuffle layer")
-    require(node.op == "Reshape" or node.get("perm", (3, 2, 1, 0))[0] == 0, "it moves the batch axis")
+    require(node.op == "Reshape" or node.get("perm", (3, 2, 1, 0))[0] == 0, "it moves the batch axis", BatchDecline)
     return "C"
 
 
 def _softmax(node: Node, limits: Limits) -> Tier:
     require(limits.softmax, "this DLA has no Softmax layer")
     dims, axis = node.inputs[0].dims, node.axis()
-    require(axis != 0, "it runs along the batch axis")
+    require(axis != 0, "it runs along the batch axis", BatchDecline)
     is_vector = math.prod(dims[1:]) == dims[axis]
     _at_most("axis length", dims[axis], limits.softmax_vector if is_vector else limits.softmax_axis)
     return "A" if axis == 1 else "C"
@@ -187,7 +173,7 @@ def _resize(node: Node, limits: Limits) -> Tier:
     require(
         len(scales) == 4 and node.get("axes", [0, 1, 2, 3]) == [0, 1, 2, 3], "it does not give four scales in order"
     )
-    require(scales[:2] == [1, 1], "it scales the batch or the channels")
+    require(scales[:2] == [1, 1], "it scales the batch or the channels", BatchDecline)
     require(not node.get("antialias"), "it is antialiased")
     for scale in scales:
         if scale != int(scale):
@@ -206,7 +192,7 @@ def _resize(node: Node, limits: Limits) -> Tier:
 def _reduce_max(node: Node, limits: Limits) -> Tier:
     require(limits.reduce_max, "this DLA has no Reduce layer")
     if node.op == "ReduceMax":
-        require(all(axis % 4 for axis in node.get("axes") or [0]), "it reduces the batch axis")
+        require(all(axis % 4 for axis in node.get("axes") or [0]), "it reduces the batch axis", BatchDecline)
     return "C"
 
 
@@ -225,8 +211,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("Tanh", "LeakyRelu", "PRelu", "Abs"), lambda node, limits: "B"),
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(("MaxPool", "AveragePool"), _pool),
-    **dict.fromkeys(("Slice", "Split"), _slice),
-    **dict.fromkeys(("Reshape", "Transpose"), _shuffle),
+    **dict.fromkeys(SLICES, _slice),
+    **dict.fromkeys(SHUFFLES, _shuffle),
     **dict.fromkeys(("ReduceMax", "GlobalMaxPool"), _reduce_max),
     "BatchNormalization": _batch_normalization,
     "Clip": _clip,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from operators.base import Limits
 from operators.ir import Node, Tensor
-from rewriter.targets.dla_rules import FP16_BYTES
+from operators.ir.fp16 import FP16_BYTES
 
 MIB = 1 << 20
 

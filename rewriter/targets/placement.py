@@ -1,18 +1,15 @@
 """Where each node is expected to run, and the loadables that follow."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
 
 from operators.ir import Graph, Node, Tensor
-from operators.ir.graph import RANDOM
+from operators.ir.kinds import EDGE_MOVES, RANDOM
+from rewriter.results.report import Device
 from rewriter.targets import work
 from rewriter.targets.dla import DlaTarget
+from rewriter.targets.partition import GPU, partition
 from rewriter.targets.verdict import Verdict
-
-Device: TypeAlias = Literal["dla", "gpu", "edge", "constant"]
-
-MOVES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Transpose", "Cast", "Concat", "Slice", "Split")
 
 SMALL_ISLAND = "DLA takes it, but it would be a small island between GPU layers"
 PAST_THE_LIMIT = "DLA takes it, but a core holds only {limit} loadables, and others do more work"
@@ -95,7 +92,7 @@ def entry_nodes(graph: Graph) -> list[Node]:
     """The edge nodes whose results are the model's inputs, rearranged."""
     found, moved = [], set(graph.inputs)
     for node in graph.nodes:
-        if node.is_op(*MOVES) and all(tensor in moved or tensor.is_constant for tensor in node.reads):
+        if node.is_op(*EDGE_MOVES) and all(tensor in moved or tensor.is_constant for tensor in node.reads):
             found.append(node)
             moved.update(node.outputs)
     return found
@@ -106,35 +103,16 @@ def exit_nodes(graph: Graph) -> list[Node]:
     found: list[Node] = []
     computed_with: set[Tensor] = set()
     for node in reversed(graph.nodes):
-        if node.is_op(*MOVES) and computed_with.isdisjoint(node.outputs):
+        if node.is_op(*EDGE_MOVES) and computed_with.isdisjoint(node.outputs):
             found.append(node)
         else:
             computed_with.update(node.reads)
     return found[::-1]
 
 
-def _loadables(device: dict[Node, Device]) -> list[list[Node]]:
-    """The fewest pieces: each node runs in the earliest turn of its device that follows its operands.
-
-    Layers of different batch sizes cannot share a loadable, so each batch size takes turns as a device of its own.
-    """
-    gpu = 0
-    ready: dict[Tensor, tuple[int, int]] = {}  # the turn that wrote a tensor, and DLA's batch size or `gpu`
-    pieces: dict[tuple[int, int], list[Node]] = {}
-    for node, where in device.items():
-        if where == "constant":
-            continue
-        lane = node.outputs[0].dims[0] if where == "dla" else gpu
-        turn = 0 if lane == gpu else 1
-        for tensor in node.reads:
-            if tensor in ready:
-                their_turn, their_lane = ready[tensor]
-                turn = max(turn, their_turn + (their_lane != lane))
-        for tensor in node.outputs:
-            ready[tensor] = (turn, lane)
-        if lane != gpu:
-            pieces.setdefault((turn, lane), []).append(node)
-    return [pieces[key] for key in sorted(pieces)]
+def _loadables(device: Mapping[Node, Device]) -> list[list[Node]]:
+    running = ((node, where) for node, where in device.items() if where != "constant")
+    return partition({node: node.outputs[0].dims[0] if where == "dla" else GPU for node, where in running})
 
 
 def past_the_limit(graph: Graph, placement: Placement, limit: int) -> set[Node]:

@@ -1,18 +1,23 @@
 """From the user's options to a target."""
 
+from typing import TypeAlias
+
 from rewriter.errors import InputError
-from rewriter.targets.dla import ORIN, XAVIER, DlaTarget
+from rewriter.targets.chips import CHIPS
+from rewriter.targets.dla import DlaTarget
 from rewriter.targets.tensorrt import TensorRtTarget
 from rewriter.targets.version import Version
 
-_DEFAULT_VERSIONS = {ORIN: "10.3", XAVIER: "8.5", "tensorrt": "10.3"}
+Target: TypeAlias = DlaTarget | TensorRtTarget
+
+_DEFAULT_VERSIONS = {name: str(chip.default_version) for name, chip in CHIPS.items()} | {"tensorrt": "10.3"}
 _WITHOUT_JETSON_DLA = {
     **{(11, minor): "has no DLA" for minor in range(4)},
     (11, 5): "has no DLA on Jetson or DRIVE",
 }
 
 
-def select_target(name: str, trt_version: str | None = None, jetpack: str | None = None) -> DlaTarget | TensorRtTarget:
+def select_target(name: str, trt_version: str | None = None, jetpack: str | None = None) -> Target:
     if name not in _DEFAULT_VERSIONS:
         raise InputError(f"there is no target {name!r}. Choose one of {', '.join(_DEFAULT_VERSIONS)}.")
     if trt_version and jetpack:

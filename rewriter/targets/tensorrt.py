@@ -11,14 +11,14 @@ from onnx import TensorProto
 
 from operators.ir import Decline, Graph, Node, Tensor, schemas
 from operators.ir.graph import FLOATS, substitute
-from operators.tensorrt.values import MOVES_DATA
+from operators.ir.kinds import MOVES
 from rewriter.model.opsets import convert
 from rewriter.targets import tensorrt_table as table
 from rewriter.targets.tensorrt_rules import GRID_SAMPLE_NAMES_SINCE, RULES
 from rewriter.targets.verdict import TAKEN, Verdict
 from rewriter.targets.version import Version
 
-_CARRY_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "Cast", "Constant", "Shape", *MOVES_DATA)
+_CARRY_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "Cast", "Constant", "Shape", *MOVES)
 _NEEDS_PLUGIN = Verdict("unknown", "it needs a TensorRT plugin", "load the plugin's library when building the engine")
 _UNOPTIMISED = "start from the model as it was before ONNX Runtime's optimiser or quantizer saved it"
 _INNER_UINT8 = Verdict("refused", "UINT8 is only for the model's inputs and outputs", "keep the tensor in floats")

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from onnx import TensorProto
 
 from operators.ir import ABSENT, Node, Tensor
+from operators.ir.kinds import POOLS, RECURRENT
 from operators.tensorrt.control import reads_missing_condition
 from operators.tensorrt.selection import LARGEST_K
 from operators.tensorrt.spelling import MISREAD_DEFAULTS, is_idle_sum
@@ -21,8 +22,6 @@ Check: TypeAlias = Callable[[Node], object]
 
 GRID_SAMPLE_NAMES_SINCE = Version(11)  # misread up to 10.1 at least, and no 10.x changelog has a fix
 
-_RECURRENT = ("GRU", "LSTM", "RNN")
-_POOLS = ("AveragePool", "LpPool", "MaxPool")
 _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 _STATIC = "make the shape static with --input-shape"
 _INFERENCE = "export the model in evaluation mode"
@@ -78,7 +77,7 @@ def _uneven_parts(node: Node) -> object:
     return (not isinstance(length, int) or length % node["num_outputs"]) and "uneven parts would be rounded down"
 
 
-@rule(*_RECURRENT)
+@rule(*RECURRENT)
 def _batch_first(node: Node) -> object:
     return node.get("layout") and "layout=1 is ignored, so the batch would be taken for the steps"
 
@@ -112,7 +111,7 @@ def _further_outputs(node: Node) -> object:
     return any(tensor is not ABSENT for tensor in node.outputs[1:]) and "only its first output is supported"
 
 
-@rule(*_POOLS)
+@rule(*POOLS)
 def _dilated(node: Node) -> object:
     return max(node.get("dilations") or [1]) > 1 and f"dilations {node['dilations']} are above 1"
 
@@ -127,7 +126,7 @@ def _single_axis(node: Node) -> object:
     return len(node["kernel_shape"]) == 1 and "a single spatial axis is not supported"
 
 
-@rule(*_POOLS)
+@rule(*POOLS)
 def _pool_rank(node: Node) -> object:
     return len(node["kernel_shape"]) > 3 and f"{len(node['kernel_shape'])} spatial axes are more than 3"
 
@@ -244,7 +243,7 @@ def _coupled_gates(node: Node) -> object:
     return node.get("input_forget") and "input_forget=1 is not supported"
 
 
-@rule(*_RECURRENT)
+@rule(*RECURRENT)
 def _directions_differ(node: Node) -> object:
     lists = [node.get(name) or [] for name in ("activations", "activation_alpha", "activation_beta")]
     differ = any(items[: len(items) // 2] != items[len(items) // 2 :] for items in lists)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from operators.ir import Decline
+
 # How sure a DLA placement is. A: seen in real builds. B: documented. C: depends on the version or the neighbours.
 Tier: TypeAlias = Literal["A", "B", "C"]
 
@@ -13,6 +15,7 @@ class Verdict:
     reason: str = ""  # with the limit and the value found: "window 13 is above 8"
     remedy: str = ""
     tier: Tier = "A"
+    kind: type[Decline] = Decline  # of a refusal
 
     @property
     def taken(self) -> bool:

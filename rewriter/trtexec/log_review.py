@@ -11,7 +11,8 @@ from rewriter.errors import InputError
 from rewriter.model.load import load
 from rewriter.model.prepare import prepare
 from rewriter.model.shapes import parse_input_shapes
-from rewriter.targets.dla import XAVIER, DlaTarget
+from rewriter.targets.chips import XAVIER
+from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement, edge_nodes, layer_name, place
 from rewriter.targets.select import select_target
 from rewriter.targets.version import Version

@@ -13,12 +13,12 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from operators.ir import Array
-from rewriter.model.load import ModelFile
+from operators.ir.kinds import CASTS, MOVES
+from rewriter.model.file import ModelFile
 from rewriter.model.protos import all_nodes
 from rewriter.runtime import probe, rounding
 from rewriter.runtime.backend import RunError
 from rewriter.runtime.feeds import Feed, arrays
-from rewriter.runtime.generation import MOVES
 from rewriter.runtime.runners import Runner, open_runner
 from rewriter.verify.tolerance import distance
 
@@ -32,14 +32,9 @@ RANKING = frozenset(
     "ArgMax ArgMin TopK Hardmax NonMaxSuppression Greater GreaterOrEqual Less LessOrEqual ThresholdedRelu".split()  # noqa: SIM905
 )
 QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear")
-EXACT = (
-    MOVES
-    | RANKING
-    | frozenset(
-        "Concat Pad Where Equal Max Min Relu Abs Neg Sign Floor Ceil Round Clip MaxPool ReduceMax ReduceMin NonZero "  # noqa: SIM905
-        "GatherElements GatherND DepthToSpace SpaceToDepth Shape Size IsNaN IsInf".split()
-    )
-)
+_CHOOSES = ("Where", "Max", "Min", "Relu", "Clip", "MaxPool", "ReduceMax", "ReduceMin")
+_WHOLE = ("Equal", "Sign", "Floor", "Ceil", "Round", "NonZero", "Shape", "Size", "IsNaN", "IsInf")
+EXACT = RANKING.union(MOVES, CASTS, _CHOOSES, _WHOLE, ("Abs", "Neg"))
 
 
 class Noise:

@@ -1,4 +1,4 @@
-"""Judges one backend's outputs, sample by sample."""
+"""Holds one backend's outputs against the tolerance, sample by sample."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from operators.ir import Array
-from rewriter.model.load import ModelFile
+from rewriter.model.file import ModelFile
 from rewriter.results.verification import OutputComparison
 from rewriter.runtime.feeds import Feed, is_float
 from rewriter.verify.conditioning import Noise
@@ -82,7 +82,7 @@ class Judge:
         return [max(results, key=lambda result: result.error) for results in decisive]
 
     @property
-    def doubts(self) -> list[str]:
+    def undecided(self) -> list[str]:
         """The outputs that no sample decided."""
         return [f"output {output.name!r} {output.detail}" for output in self.outputs if not output.passed]
 

@@ -8,11 +8,11 @@ import numpy as np
 from onnx import TensorProto, TypeProto, ValueInfoProto
 
 from operators.ir import Array
-from rewriter.model.load import ModelFile
+from operators.ir.kinds import KEEPS_VALUES
+from rewriter.model.file import ModelFile
 from rewriter.runtime import probe
 from rewriter.runtime.feeds import Feed, Outputs, arrays
-from rewriter.runtime.generation import MOVES
-from rewriter.runtime.runnable import reach
+from rewriter.runtime.runnable import runnable_part
 from rewriter.runtime.runners import open_runner
 
 MapFeed: TypeAlias = Callable[[Feed], Feed]
@@ -49,13 +49,13 @@ class Pair:
 
         return not self.map_feed and order(self.truth) != order(self.candidate)
 
-    def within_reach(self) -> tuple["Pair | None", str]:
+    def comparable_part(self) -> tuple["Pair | None", str]:
         """Both models cut before the first node that cannot be compared, and why it cannot. None if nothing is left."""
         truth = probe.inlined(self.truth)
-        if not (part := reach(truth.proto)):
+        if not (part := runnable_part(truth.proto)):
             return self, ""
         candidate = probe.inlined(self.candidate)
-        other = reach(candidate.proto)
+        other = runnable_part(candidate.proto)
         # A plugin's inputs keep their names, so a rewritten model has them at its own frontier.
         present = set(other.frontier if other else probe.computed(candidate.proto))
         shared = [name for name in part.frontier if name in present]
@@ -70,7 +70,7 @@ class Pair:
         producers = {name: node for node in self.truth.proto.graph.node for name in node.output}
         shared, names = set(probe.computed(self.candidate.proto)), []
         for name in outputs:
-            while name in producers and producers[name].op_type in MOVES:
+            while name in producers and producers[name].op_type in KEEPS_VALUES:
                 name = producers[name].input[0]
             if name in producers and producers[name].op_type in SATURATING and producers[name].input[0] in shared:
                 names.append(producers[name].input[0])

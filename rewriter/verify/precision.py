@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from operators.ir.graph import FP16_MAX
-from rewriter.model.load import ModelFile
+from operators.ir.fp16 import FP16_MAX
+from rewriter.model.file import ModelFile
 from rewriter.results.verification import HalfError
 from rewriter.runtime import probe, rounding
 from rewriter.runtime.backend import RunError

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto
 
 from operators.ir import Array
+from operators.ir.fp16 import FP16_NORMAL
 from rewriter.model.protos import all_nodes
 from rewriter.runtime.feeds import is_float
 from rewriter.runtime.probe import tensor_type
@@ -58,7 +59,7 @@ def _finite_size(values: Array) -> Array:
 def _resolution(values: Array) -> float:
     """A size below which the values themselves show that nothing is resolved."""
     if values.dtype == np.float16:
-        return float(np.finfo(np.float16).tiny)
+        return FP16_NORMAL
     # Whole multiples of 2^-28 were rounded at size 1, as a saturated Sigmoid's are, however small they look.
     with np.errstate(all="ignore"):
         steps = values.astype(np.float64) * 2**28

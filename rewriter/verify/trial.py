@@ -20,7 +20,7 @@ from rewriter.verify.tolerance import HALF, SINGLE, Tolerance, default_tolerance
 
 HALF_BACKENDS = ("fp16", "dla")
 MAX_TENSOR = 2**30  # values; a runtime that is asked for more than memory holds gets the process killed
-SLUGGISH = 0.01  # an output of which no more values than this depend on the inputs shows little
+NEARLY_CONSTANT = 0.01  # an output of which no more values than this depend on the inputs shows little
 
 
 def pinned_shapes(pair: Pair, given: InputShapes) -> dict[str, Sequence[int]]:
@@ -81,7 +81,7 @@ class Sensitivity:
             self.first = {name: value for name, value in outputs.items() if not name.endswith((".length", ".keys"))}
             return
         for name, first in self.first.items():
-            if self.moved.get(name, 0) <= SLUGGISH:
+            if self.moved.get(name, 0) <= NEARLY_CONSTANT:
                 self.moved[name] = max(self.moved.get(name, 0), _share_changed(first, outputs.get(name)))
 
     def outputs(self, moving_at_most: float) -> list[str]:
@@ -119,7 +119,7 @@ class Trial:
             return Comparison("failed", f"The models differ: {'; '.join(faults[:4])}.")
         if self.pair.reordered():
             self.warnings.append("The inputs or outputs are in another order; they were matched by name.")
-        pair, obstacle = self.pair.within_reach()
+        pair, obstacle = self.pair.comparable_part()
         if pair is None:
             return Comparison("not verified", f"Not verified: {obstacle}.")
         self.pair = pair
@@ -185,16 +185,16 @@ def verdict(judges: Sequence[Judge], count: int, warnings: Iterable[str], obstac
     result = Comparison("passed", "", outputs, count, tuple(notes))
     if failure := next((judge.failure for judge in judges if judge.failure), None):
         return replace(result, status="failed", summary=f"The models differ: {failure[1]}.")
-    doubts = [doubt for judge in judges for doubt in judge.doubts]
+    undecided = [note for judge in judges for note in judge.undecided]
     errors = [output.error for output in outputs if output.passed]
     if not errors:
-        reason = obstacle or next(iter(doubts), "the model has no outputs")
+        reason = obstacle or next(iter(undecided), "the model has no outputs")
         return replace(result, status="not verified", summary=f"Not verified: {reason}.")
     backends = ", ".join(judge.backend for judge in judges)
     evidence = f"on {backends}, {count} sample{'s' * (count != 1)}: largest error {max(errors):.1e}"
-    if obstacle or doubts:
+    if obstacle or undecided:
         rest = "What comes before it agrees" if obstacle else "The rest agrees"
-        summary = f"Not verified in full: {obstacle or doubts[0]}. {rest} {evidence}."
+        summary = f"Not verified in full: {obstacle or undecided[0]}. {rest} {evidence}."
         return replace(result, status="partial", summary=summary)
     return replace(result, summary=f"Verified {evidence}.")
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from operators.ir import Graph
 from rewriter.errors import InputError
-from rewriter.model.load import ModelFile
+from rewriter.model.file import ModelFile
 from rewriter.results.verification import Comparison
 from rewriter.runtime import probe
 from rewriter.runtime.feeds import Feed, InputShapes, arrays
@@ -13,7 +13,7 @@ from rewriter.runtime.generation import Generator
 from rewriter.verify.pair import MapFeed, MapOutputs, Pair
 from rewriter.verify.precision import check_half
 from rewriter.verify.tolerance import Tolerance
-from rewriter.verify.trial import SLUGGISH, Samples, Trial, pinned_shapes, tolerance_for
+from rewriter.verify.trial import NEARLY_CONSTANT, Samples, Trial, pinned_shapes, tolerance_for
 
 MAX_SAMPLES = 16  # of the user's, who may have brought thousands for calibration
 MAX_HALF_SAMPLES = 4
@@ -79,7 +79,7 @@ def _second_opinion(trial: Trial, failure: Comparison) -> Comparison:
 
 def _look_behind_saturation(trial: Trial, result: Comparison) -> Comparison:
     """A detector finds nothing in noise, and then only its logits can show a fault."""
-    if not (inner := trial.pair.before_saturation(trial.sensitivity.outputs(SLUGGISH))):
+    if not (inner := trial.pair.before_saturation(trial.sensitivity.outputs(NEARLY_CONSTANT))):
         return result
     samples = Samples(trial.samples.generator, trial.samples.feeds)
     deeper = Trial(inner, samples, [None], trial.tolerance, trial.forgive_nan, trial.graphs).run()

@@ -2,7 +2,6 @@
 
 from operators.base import Serves
 from operators.ir import Decline, Graph, Node, bounds
-from operators.registry import candidates
 from rewriter.driver.policy import Policy
 from rewriter.driver.recognise import curves, norms, softmax
 from rewriter.driver.recognise.index import Index
@@ -36,7 +35,7 @@ def _form_ending_at(node: Node, index: Index, policy: Policy) -> Node | None:
     for find in _FINDERS if not node.domain else ():
         try:
             if form := find(node, index):
-                for operator in candidates(form, Serves.DLA)[:1]:
+                for operator in policy.registry.candidates(form, Serves.DLA)[:1]:
                     policy.admit(operator)
                 return form
         except (Decline, OverflowError):  # it is some other computation, or one that the options rule out

@@ -38,7 +38,7 @@ _STEPS: dict[str, Callable[..., Array]] = {
     **{"Reciprocal": np.reciprocal, "Abs": np.abs, "Exp": np.exp, "Log": np.log, "Identity": np.asarray},
     **{"Erf": _erf, "Tanh": np.tanh, "Sigmoid": _sigmoid, "Softplus": _softplus},
 }
-_TELLTALES = {"Erf", "Tanh", "Softplus", "Exp", "Abs"}
+_TRANSCENDENTAL = {"Erf", "Tanh", "Softplus", "Exp", "Abs"}
 
 
 @cache
@@ -93,7 +93,7 @@ def _functions_of_one_tensor(end: Node, index: Index) -> Iterator[tuple[Tensor, 
             tensor for tensor in node.inputs if not tensor.is_constant or tensor.size != 1
         }
         forked = forked or len(needed) > 1 or node.op == "Exp"  # every known curve uses x twice, or an Exp
-        if forked and len(needed) == 1 and any(node.op in _TELLTALES for node in nodes):
+        if forked and len(needed) == 1 and any(node.op in _TRANSCENDENTAL for node in nodes):
             yield next(iter(needed)), nodes
 
 

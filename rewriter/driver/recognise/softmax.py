@@ -3,11 +3,12 @@
 from operators.base.terms import is_filled_with, reduced_axes
 from operators.decompositions.attention import MASKED, Mask, fill_of
 from operators.ir import Node, Tensor, bounds, require
+from operators.ir.kinds import REORDERS
 from rewriter.driver.recognise.index import Index, scalar
 
 _MOST_MASKS = 4
 _DEEPEST = 8
-_VIEWS = ("Reshape", "Unsqueeze", "Squeeze", "Expand", "Transpose", "Slice")
+_VIEWS = (*REORDERS, "Expand", "Slice")
 
 
 def find_masked(end: Node, index: Index) -> Node | None:

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from helpers import model
 
-from operators.base.terms import FP16_NORMAL, MIXED
+from operators.base.terms import MIXED
 from operators.decompositions import fitted
-from operators.registry import all_operators
+from operators.ir.fp16 import FP16_NORMAL
+from operators.registry import built_in
 from rewriter import rewrite
 from rewriter.model.file import ModelFile
 from rewriter.runtime import rounding
@@ -142,7 +143,7 @@ YARDSTICKS = {
     "relative": lambda want: np.maximum(np.abs(want), FP16_NORMAL),
     MIXED: lambda want: np.maximum(np.abs(want), 1),
 }
-APPROXIMATE = [operator for operator in all_operators() if operator.approximation]
+APPROXIMATE = [operator for operator in built_in() if operator.approximation]
 
 
 def rewritten(original):

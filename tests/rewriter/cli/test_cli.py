@@ -14,7 +14,7 @@ import pytest
 from example import example
 from helpers import model
 
-from operators import registry
+from operators.registry import built_in
 from rewriter.cli.options import command_line
 
 IMAGE = "float[1,16,8,8]"
@@ -37,7 +37,7 @@ def models(tmp_path):
 
 @pytest.fixture
 def wrong_hard_swish(monkeypatch):
-    operator = next(operator for operator in registry.all_operators() if operator.name == "HardSwish")
+    operator = next(operator for operator in built_in() if operator.name == "HardSwish")
     monkeypatch.setattr(type(operator), "reconstruct", lambda self, node, b: b.relu(node.inputs[0]))
 
 
@@ -211,7 +211,7 @@ def test_no_exception_becomes_a_traceback(cli, monkeypatch, error, code):
 
 
 def test_ops_lists_formulas(cli):
-    (operator,) = (operator for operator in registry.all_operators() if operator.name == "Neg")
+    (operator,) = (operator for operator in built_in() if operator.name == "Neg")
     run = cli("ops", "Neg")
     assert operator.formula in run.out
     assert "HardSwish" not in run.out

@@ -186,3 +186,10 @@ def test_resampling_a_long_axis_costs_far_less_than_its_dense_matrix():
     report = rewritten(model(text, sizes=ints(1, 2, 3, 1000)))
     assert report.after.gpu_layers == 0
     assert report.after.macs < 20 * 2 * 3 * 1000
+
+
+def test_running_out_of_rounds_gives_a_notice(monkeypatch):
+    source = model("(float[1,4,8,8] x) => (float[1,4,8,8] y) { y = HardSwish(x) }")
+    assert not rewrite(source).notices
+    monkeypatch.setattr("rewriter.driver.run._MOST_ROUNDS", 1)
+    assert "stopped after 1 rounds" in rewrite(source).notices[0]

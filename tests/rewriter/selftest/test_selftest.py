@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from operators import registry
 from operators.base import Case, Input
 from operators.ir import require
+from operators.registry import built_in
 from rewriter.selftest import run_case
 from rewriter.selftest.cases import build_case, embed
 
@@ -15,7 +15,7 @@ SHAPE = (1, 4, 5, 6)
 
 @pytest.fixture
 def neg():
-    return next(operator for operator in registry.all_operators() if operator.name == "Neg")
+    return next(operator for operator in built_in() if operator.name == "Neg")
 
 
 def test_a_right_operator_passes(neg):

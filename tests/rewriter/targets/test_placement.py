@@ -6,7 +6,7 @@ import pytest
 from helpers import model
 from model_helpers import graph_of
 
-from operators.base import Limits, ints
+from operators.base import ints
 from rewriter.targets import memory
 from rewriter.targets.placement import place
 from rewriter.targets.select import select_target
@@ -14,6 +14,9 @@ from rewriter.trtexec import command
 
 X = "float[1,32,4,4] x"
 ISLAND = f"({X}) => (y) {{ a = Relu(x)  b = Sin(a)  c = Relu(b)  d = Sin(c)  y = Relu(d) }}"
+
+
+ORIN_LIMITS = select_target("dla-orin").limits
 
 
 def placed(proto, version=None, pin=True):
@@ -73,7 +76,7 @@ def test_what_trtexec_cannot_pin_is_counted_unpinned(version, name):
 def test_names_and_paths_stay_text_in_the_command(name, key):
     proto = model(ISLAND)
     proto.graph.node[2].name = name
-    line = command.trtexec(PurePosixPath("it's a.onnx"), command.dla_options(placed(proto), Limits(), True))
+    line = command.trtexec(PurePosixPath("it's a.onnx"), command.dla_options(placed(proto), ORIN_LIMITS, True))
     words = shlex.split(line)
     assert words[:3] == ["trtexec", "--onnx=it's a.onnx", "--saveEngine=it's a.engine"]
     assert words[-1] == f"--layerDeviceTypes={key}:GPU"
@@ -82,7 +85,7 @@ def test_names_and_paths_stay_text_in_the_command(name, key):
 def test_memory():
     text = "(float[1,1024,32,32] x) => (y) { a = Conv(x, w)  b = Relu(a)  c = Relu(b)  d = Add(a, c)  y = Relu(d) }"
     placement = placed(model(text, w=(1024, 1024, 1, 1)))
-    tight = replace(Limits(), tensor_bytes=4 * memory.MIB, weight_bytes=memory.MIB)
-    assert not memory.warnings(placement.loadables, Limits())
+    tight = replace(ORIN_LIMITS, tensor_bytes=4 * memory.MIB, weight_bytes=memory.MIB)
+    assert not memory.warnings(placement.loadables, ORIN_LIMITS)
     assert "holds 6 MiB" in memory.warnings(placement.loadables, tight)[0]
     assert "--memPoolSize=dlaSRAM:1,dlaGlobalDRAM:4" in command.dla_options(placement, tight, True)

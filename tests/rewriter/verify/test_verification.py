@@ -5,7 +5,7 @@ import onnx
 import pytest
 from helpers import model
 
-from operators import registry
+from operators.registry import built_in
 from rewriter import compare, rewrite
 from rewriter.model.load import load
 from rewriter.runtime.runners import open_runner
@@ -108,7 +108,7 @@ def test_a_mask_is_no_overflow():
 def test_a_wrong_rewrite_is_blamed_and_nothing_is_written(cli, monkeypatch, tmp_path):
     text = "(float[1,4,5,6] x) => (float[1,4,5,6] y) { t = Tanh(x) h = HardSwish(t) y = Neg(h) }"
     onnx.save(model(text), "in.onnx")
-    operator = next(operator for operator in registry.all_operators() if "HardSwish" in operator.op_types)
+    operator = next(operator for operator in built_in() if "HardSwish" in operator.op_types)
     monkeypatch.setattr(type(operator), "reconstruct", lambda self, node, b: b.op("Sigmoid", node.inputs[0]))
     run = cli("in.onnx", "out.onnx")
     assert run.code == 1

@@ -1,0 +1,61 @@
+"""The options of a run, as one object."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from os import PathLike
+from typing import Any, TypeAlias
+
+from rewriter.errors import InputError
+
+StrPath: TypeAlias = str | PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of `rewrite` and `check`, which say what each means."""
+
+    target: str = "dla-orin"
+    trt_version: str | None = None
+    jetpack: str | None = None
+    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    exact: bool = False
+    all_dla: bool = False
+    only: Sequence[str] = ()
+    skip: Sequence[str] = ()
+    operators: Sequence[StrPath | type] = ()
+    load_inputs: StrPath | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None
+    dla_io: bool = False
+    fp16: bool = False
+    int8: bool = False
+    calib: StrPath | None = None
+    strict: bool = False
+    verify: bool = True
+    backends: Sequence[str] = ()
+    build: bool = False
+    reports: Sequence[StrPath] = ()
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Options:
+        """From a public function's arguments. None means the default, and one value stands for a list of one."""
+        given: dict[str, Any] = {
+            option.name: _as_tuple(value) if option.default == () else value
+            for option in fields(cls)
+            if (value := keywords.get(option.name)) is not None
+        }
+        return cls(**given)._with_implied()
+
+    def _with_implied(self) -> Options:
+        if self.backends and not self.verify:
+            raise InputError("--backend says where to compare, and --no-verify says not to. Give only one.")
+        return replace(self, int8=self.int8 or self.calib is not None)
+
+    @property
+    def files_read(self) -> tuple[object, ...]:
+        """What no file of this run may be written over."""
+        return self.load_inputs, self.calib, *self.operators
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
