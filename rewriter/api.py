@@ -21,6 +21,7 @@ def rewrite(
     all_dla: bool = False,
     only: Iterable[str] = (),
     skip: Iterable[str] = (),
+    operators: Iterable[StrPath | type] = (),
     load_inputs: InputSource | None = None,
     dla_io: bool = False,
     fp16: bool = False,
@@ -34,7 +35,7 @@ def rewrite(
 ) -> Report:
     """Rewrite a model for the target, verify the result, and write it to `output` if that is given.
 
-    The result is also in the report's `model`, unless it is written with external weights. A ModelProto that is passed
+    The result is also in the report's `model`, unless it is written with external weights. A model that is passed
     in is not changed. Raises CheckError if a check fails and InputError for bad input; then no model is written.
     """
     return run_rewrite(model, output, Options.of(locals()))
@@ -51,6 +52,7 @@ def check(
     all_dla: bool = False,
     only: Iterable[str] = (),
     skip: Iterable[str] = (),
+    operators: Iterable[StrPath | type] = (),
     load_inputs: InputSource | None = None,
     build: bool = False,
     reports: Iterable[StrPath] = (),

@@ -1,6 +1,7 @@
 """The docs say what the product does."""
 
 import re
+from pathlib import Path
 
 import click
 import onnx
@@ -9,9 +10,7 @@ import pytest
 from example import example
 from helpers import ROOT
 
-from operators.registry import built_in
 from rewriter.cli import rewrite
-from rewriter.selftest import run_case
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -52,17 +51,10 @@ def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
     assert "-> 0\ntrtexec " in capsys.readouterr().out
 
 
-@pytest.fixture
-def example_operator(monkeypatch):
-    names = {}
-    exec(python_blocks("docs/adding-an-operator.md")[0], names)
-    operator, others = names["SoftShrink"](), built_in()
-    monkeypatch.setattr("operators.registry.built_in", lambda: (operator, *others))
-    return operator
-
-
-def test_the_example_operator_passes_its_cases(example_operator):
-    assert [run_case(example_operator, case).fault for case in example_operator.generate()] == ["", "", ""]
+def test_the_example_operators_pass_their_cases(cli):
+    Path("mine.py").write_text(python_blocks("docs/adding-an-operator.md")[0])
+    run = cli("selftest", "SquaredRelu", "--operators", "mine.py")
+    assert (run.code, run.out.splitlines()[-1]) == (0, "2 of 2 cases passed.")
 
 
 def test_the_readme_shows_the_real_output(cli, monkeypatch):

@@ -15,6 +15,7 @@ from rewriter.cli.progress import progress
 @options.target_options
 @options.input_shape
 @options.policy_options
+@options.operators
 @options.load_inputs
 @options.build
 @options.report

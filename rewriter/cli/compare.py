@@ -24,6 +24,7 @@ tolerances = options.together(
 @options.input_shape
 @options.load_inputs
 @option(SAMPLES, "--save-inputs", type=options.PATH, metavar="FILE", help="Write the inputs as Polygraphy's JSON.")
+@options.operators
 @seed
 @tolerances
 @options.report

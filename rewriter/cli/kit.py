@@ -38,6 +38,7 @@ def write(
     seed: int,
 ) -> None:
     """Write FOLDER with the models, their inputs and run.sh. B runs on the board, and A is the truth."""
+    from operators.registry import Registry
     from rewriter.phrases import counted
     from rewriter.report.console import printable
     from rewriter.trtexec.kit import case_of, write_kit
@@ -48,7 +49,7 @@ def write(
     if selftest:
         count = write_kit(folder, _selftest_cases(names, device))
     elif len(names) == 2:
-        pair, samples = prepare_pair(names[0], names[1], input_shapes, load_inputs, seed)
+        pair, samples = prepare_pair(names[0], names[1], input_shapes, load_inputs, seed, Registry())
         count = write_kit(folder, [case_of(pair, samples, device or "dla")])
     else:
         raise click.UsageError("Give the original and the rewritten model, or --selftest.")

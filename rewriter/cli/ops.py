@@ -1,12 +1,18 @@
 """onnx-rewrite ops"""
 
+from pathlib import Path
+
 import click
+
+from rewriter.cli import options
 
 
 @click.command(short_help="List what is rewritten, into what, and how exactly.")
 @click.argument("names", metavar="[OP]...", nargs=-1)
-def command(names: tuple[str, ...]) -> None:
+@options.operators
+def command(names: tuple[str, ...], operators: tuple[Path, ...]) -> None:
     """List these operators, or all: the ONNX types that each rewrites, into what, and how exactly."""
+    from rewriter.own_operators import registry_with
     from rewriter.report.catalogue import entry, select_operators
     from rewriter.report.console import console, ruled_table, show_table, text
 
@@ -14,7 +20,7 @@ def command(names: tuple[str, ...]) -> None:
     table.add_column("operator", no_wrap=True)
     for heading in ("form", "for", "error"):
         table.add_column(heading, overflow="fold")
-    for name, types, target, formula, accuracy in map(entry, select_operators(names)):
+    for name, types, target, formula, accuracy in map(entry, select_operators(names, registry_with(operators))):
         form = text(formula) if types == name else text(f"{types}: ", "cyan").append(text(formula, "default"))
         table.add_row(text(name, "bold"), form, target, accuracy)
     show_table(console(), table)

@@ -75,6 +75,9 @@ report = option(
     multiple=True,
     help="Write a report: .json, .html or .xml (JUnit). Repeatable.",
 )
+operators = option(
+    REWRITES, "--operators", type=PATH, metavar="FILE.py", multiple=True, help="Add your own operators. Repeatable."
+)
 policy_options = together(
     option(REWRITES, "--exact", is_flag=True, help="Use no approximations, not even those finer than FP16 resolves."),
     option(

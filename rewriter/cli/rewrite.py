@@ -19,6 +19,7 @@ from rewriter.errors import CheckError
 @options.target_options
 @options.input_shape
 @options.policy_options
+@options.operators
 @options.load_inputs
 @option(
     APPLICATION, "--dla-io", is_flag=True, help="Change inputs and outputs to the tensors that DLA reads and writes."

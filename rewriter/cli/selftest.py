@@ -12,29 +12,34 @@ from rewriter.errors import InputError
 @click.command(short_help="Rewrite each operator's own test graphs, and compare.")
 @click.argument("names", metavar="[OP]...", nargs=-1)
 @click.option("--save", type=options.PATH, metavar="DIR", help="Keep each pair of graphs, with its inputs.")
-def command(names: tuple[str, ...], save: Path | None) -> None:
+@options.operators
+def command(names: tuple[str, ...], save: Path | None, operators: tuple[Path, ...]) -> None:
     """Rewrite the test graphs of these operators, or of all, and check each result.
 
     It must be valid, keep the interface and the numbers, hold no refused layer, and not change when rewritten again.
     """
+    from rewriter.own_operators import registry_with
     from rewriter.phrases import counted
     from rewriter.report.catalogue import select_operators
     from rewriter.report.console import printable
     from rewriter.selftest import cases_of, run_case
 
-    operators = select_operators(names)
+    registry = registry_with(operators)
+    chosen = select_operators(names, registry)
     if save:
         _make_folder(save)
-    width = max(len(operator.name) for operator in operators)
+    width = max(len(operator.name) for operator in chosen)
     click.echo(f"{'operator':{width}}  cases  largest error")
     catch = not os.environ.get("ONNX_REWRITE_DEBUG")
     total = failed = 0
-    for operator in operators:
-        trials = [run_case(operator, case, catch=catch) for case in cases_of(operator)]
+    for operator in chosen:
+        trials = [run_case(operator, case, registry, catch=catch) for case in cases_of(operator)]
         faults = [(index, trial) for index, trial in enumerate(trials) if trial.fault]
         error = max((trial.error for trial in trials), default=0)
         status = click.style(f"{len(faults)} FAILED", "red") if faults else click.style("ok", "green")
-        status = status if trials else "not run: it needs a newer onnx"
+        status = (
+            status if trials else f"not run: it {'has no cases' if operator in registry.own else 'needs a newer onnx'}"
+        )
         click.echo(f"{operator.name:{width}}  {len(trials):5}  {error:13.1e}  {status}")
         for index, trial in faults:
             click.echo(f"  case {index}: {trial.description}\n    {printable(' '.join(trial.fault.split()))[:600]}")

@@ -24,10 +24,11 @@ from rewriter.model import opsets
 from rewriter.targets.tensorrt import TensorRtTarget
 
 
-def legalise(graph: Graph, target: TensorRtTarget, policy: Policy, opset: int) -> Outcome:
+def legalise(graph: Graph, target: TensorRtTarget, policy: Policy, opset: int, *, plugins: bool = False) -> Outcome:
+    """With `plugins`, a node that needs one counts as refused, so that the user's own operators replace it."""
     opset = target.readable_opset(graph, opset)
     # Below the Builder's opset, a node that `opset` cannot express raises the model's opset, which is harmless.
-    legaliser = _Legaliser(target, policy, ceiling=max(opset, OPSET))
+    legaliser = _Legaliser(target, policy, ceiling=max(opset, OPSET), plugins=plugins)
     if (legal := legaliser.graph(graph)) is not graph:
         legal = simplify(legal, frugal=True)  # as a second run would, which must find nothing to do
     return Outcome(opsets.settle(legal, opset), legaliser.declined)
@@ -51,6 +52,7 @@ class _Legaliser:
     target: TensorRtTarget
     policy: Policy
     ceiling: int
+    plugins: bool
     on_trial: bool = False  # within a replacement
     declined: dict[Tensor, str] = field(default_factory=dict)
     fixed_types: set[Tensor] = field(default_factory=set)
@@ -91,6 +93,8 @@ class _Legaliser:
     def node(self, node: Node, uses: _Uses) -> list[Node]:
         forms, objection = self.as_it_is(_without_unused_outputs(node, uses.needed), uses)
         seen = substitute(node, self.held)
+        if self.plugins and self.policy.registry.own and not objection and self.has_own_operator(node):
+            objection = self.target.verdict(node).reason
         if not objection and seen is node:
             return forms
         if folded := self.folded(node, uses):  # large weights stay unfolded until they stand in the way
@@ -112,6 +116,10 @@ class _Legaliser:
             if reasons and node.writes:
                 self.declined[node.writes[0]] = reasons[0]
         return forms
+
+    def has_own_operator(self, node: Node) -> bool:
+        registry = self.policy.registry
+        return any(operator in registry.own for operator in registry.candidates(node, Serves.TENSORRT))
 
     def as_it_is(self, node: Node, uses: _Uses) -> tuple[list[Node], str]:
         """The node at an opset that may be written, and what stands against it there."""

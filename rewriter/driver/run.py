@@ -30,7 +30,7 @@ def run(graph: Graph, target: Target, policy: Policy, opset: int) -> Outcome:
     A round for DLA is kept only if it lowers the cost, and most models need one.
     """
     if isinstance(target, TensorRtTarget):
-        return legalise(graph, target, policy, opset)
+        return legalise(graph, target, policy, opset, plugins=True)
     legal, notices = None, []
     for _ in range(_MOST_ROUNDS):
         moved = _move_to_dla(graph, target, policy)

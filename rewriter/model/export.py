@@ -43,7 +43,7 @@ def to_proto(model: Model) -> ModelFile:
     opset = opsets.get("", model.opset)
     proto.functions.extend(_functions(source, proto.graph, keep_idle=opset == model.opset))
     proto.ir_version = _ir_version(model, opset, nodes, proto)
-    return ModelFile(proto, origin=model.file)
+    return ModelFile(proto, origin=model.file, host_operators=model.file.host_operators)
 
 
 def value_info(tensor: Tensor, *, refresh: bool = False) -> onnx.ValueInfoProto:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeAlias
 
 import onnx
 
-from operators.ir import Graph
+from operators.ir import Array, Graph
+
+HostOperator: TypeAlias = Callable[[Sequence[Array | None]], list[Array]]  # computes one node in NumPy
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +22,10 @@ class ModelFile:
     path: Path | None = None  # the file that it was read from
     origin: ModelFile | None = None  # the model that it was made from
     notices: tuple[str, ...] = ()
+    host_operators: Callable[[onnx.NodeProto], HostOperator | None] | None = None  # for nodes that no runtime has
+
+    def host_operator(self, node: onnx.NodeProto) -> HostOperator | None:
+        return self.host_operators(node) if self.host_operators else None
 
     @property
     def folder(self) -> Path | None:

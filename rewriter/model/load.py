@@ -1,10 +1,12 @@
 """Reads a model, and refuses a bad one with its cause and remedy."""
 
+import os
 import stat
 from pathlib import Path
 from typing import TypeAlias
 
 import onnx
+import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
 
 from operators.ir.bodies import subgraph_protos
@@ -16,19 +18,23 @@ from rewriter.model.protos import all_nodes, all_tensors
 from rewriter.model.weights import SMALL, byte_size, check_external, embed, is_external
 from rewriter.options import StrPath
 
-ModelSource: TypeAlias = StrPath | onnx.ModelProto
+ModelSource: TypeAlias = StrPath | onnx.ModelProto | gs.Graph
 
 LARGEST_FILE = 2**31 - 1  # protobuf's limit
 
 
 def load(source: ModelSource) -> ModelFile:
-    """The model, valid and with its nodes in order. A proto that is given is never changed."""
+    """The model, valid and with its nodes in order. A proto or a graph that is given is never changed."""
     if isinstance(source, onnx.ModelProto):
         path, proto = None, onnx.ModelProto()
         proto.CopyFrom(source)
-    else:
+    elif isinstance(source, gs.Graph):
+        path, proto = None, _exported(source)
+    elif isinstance(source, str | os.PathLike):
         path = Path(source)
         proto = _parse(path)
+    else:
+        raise InputError(f"a model is a path, an onnx.ModelProto or a GraphSurgeon Graph, not {type(source).__name__}")
     notices = validate.check_and_sort(proto)
     tensors = list(all_tensors(proto))
     for tensor in tensors:
@@ -39,6 +45,21 @@ def load(source: ModelSource) -> ModelFile:
     if external and path is not None:
         _embed_parameters(external, proto, path.parent)
     return ModelFile(proto, path, notices=tuple(notices))
+
+
+def _exported(graph: gs.Graph) -> onnx.ModelProto:
+    """Exporting and cleaning up both edit a graph, so they get a copy."""
+    try:
+        proto: onnx.ModelProto = gs.export_onnx(graph.copy().cleanup(), do_type_check=False)
+    except Exception as error:  # GraphSurgeon raises whatever a half-edited graph leads to
+        raise InputError(f"GraphSurgeon cannot export the graph: {error}; mend it first") from error
+    needed = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+    if getattr(graph, "ir_version", None) is None:  # it would get onnx's newest, which runtimes may refuse
+        proto.ir_version = max(needed, 8)
+    imported = {entry.domain for entry in proto.opset_import}
+    for domain in sorted({node.domain for node in all_nodes(proto.graph.node)} - imported - {""}):
+        proto.opset_import.add(domain=domain, version=1)
+    return proto
 
 
 def _parse(path: Path) -> onnx.ModelProto:

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from onnx import helper
+
 from operators.ir import Graph, bounds
-from operators.registry import Registry
 from rewriter.driver import selection
 from rewriter.driver.policy import Policy
 from rewriter.driver.run import run
@@ -14,9 +15,11 @@ from rewriter.model.file import Model, ModelFile
 from rewriter.model.load import ModelSource, load
 from rewriter.model.prepare import prepare
 from rewriter.options import Options
+from rewriter.own_operators import registry_with, with_references
 from rewriter.pipeline.board import Board
 from rewriter.report import findings, notices
 from rewriter.results.report import Report
+from rewriter.runtime import probe
 from rewriter.runtime.feeds import Feed
 from rewriter.runtime.inputs import load_inputs
 from rewriter.runtime.ranges import observe
@@ -44,10 +47,10 @@ class Plan:
 
 def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"]) -> Plan:
     target = select_target(options.target, options.trt_version, options.jetpack)
-    board, registry = Board(target, options), Registry()
+    board, registry = Board(target, options), registry_with(options.operators)
     is_dla = isinstance(target, DlaTarget)
     progress("Loading")
-    original = load(source)
+    original = with_references(load(source), registry)
     progress("Preparing")
     prepared = prepare(
         original,
@@ -55,6 +58,13 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
         static=is_dla,
         keep_functions=target.keeps_functions,
         registry=registry,
+    )
+    # Without the types of a plugin's results, nothing behind it could be rounded as a device would.
+    hosted = (
+        y for node in prepared.graph.nodes if node.source and original.host_operator(node.source) for y in node.writes
+    )
+    original = probe.with_types(
+        original, (helper.make_tensor_value_info(y.name, y.dtype, None) for y in hosted if y.dtype)
     )
     only, skip = selection.narrowing(options.only, options.skip, original.proto, prepared.graph, registry)
     shapes = {**options.input_shapes, **{x.name: x.dims for x in prepared.graph.inputs if x.is_static}}

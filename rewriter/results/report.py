@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
+    import onnx_graphsurgeon as gs
     from onnx import ModelProto
 
     from rewriter.results.deployment import Calibration, Interface
@@ -105,3 +108,13 @@ class Report:
     dla_io: Interface | None = None
     int8: Calibration | None = None
     model: ModelProto | None = field(default=None, repr=False, compare=False)  # only from a `rewrite` that passed
+
+    @cached_property
+    def graph(self) -> gs.Graph | None:
+        """The rewritten model as a GraphSurgeon graph of its own. None unless a `rewrite` passed."""
+        import onnx
+        import onnx_graphsurgeon as gs
+
+        if self.model is not None:
+            return gs.import_onnx(copy.deepcopy(self.model))
+        return gs.import_onnx(onnx.load(self.output)) if self.output else None

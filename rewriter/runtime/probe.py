@@ -159,3 +159,13 @@ def resized(file: ModelFile, input_shapes: Mapping[str, Sequence[int]]) -> Model
     for value in (*graph.output, *(value for value in graph.input if value.name in input_shapes)):
         tensor_type(value.type).ClearField("shape")
     return variant
+
+
+def with_types(file: ModelFile, declared: Iterable[ValueInfoProto]) -> ModelFile:
+    """The model with the types of some inner tensors stated, for those that inference cannot find."""
+    stated = {value.name for value in (*file.proto.graph.value_info, *file.proto.graph.output)}
+    if not (missing := [value for value in declared if value.name not in stated]):
+        return file
+    variant = copy_of(file)
+    variant.proto.graph.value_info.extend(missing)
+    return variant

@@ -1,6 +1,7 @@
 """Finds the part of a model that can be compared: all that comes before plugins and random operators."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -22,15 +23,16 @@ class RunnablePart:
     frontier: list[str]  # the computed tensors that those nodes, and the ones behind them, read
 
 
-def runnable_part(model: ModelProto) -> RunnablePart | None:
+def runnable_part(file: ModelFile) -> RunnablePart | None:
     """None if all outputs can be compared. Local functions must have been inlined."""
+    model = file.proto
     live = set(probe.computed(model))
     causes: dict[str, str] = {}
     frontier = []
     for node in model.graph.node:
         reads = probe.reads(node)
         inherited = next((causes[name] for name in reads if name in causes), None)
-        if cause := inherited or next(filter(None, (_obstacle(part, model) for part in all_nodes([node]))), None):
+        if cause := inherited or next(filter(None, (_obstacle(part, model) for part in _on_runtime(file, node))), None):
             causes |= dict.fromkeys(filter(None, node.output), cause)
             frontier += [name for name in reads if name in live and name not in causes]
     names = probe.output_names(model)
@@ -40,14 +42,18 @@ def runnable_part(model: ModelProto) -> RunnablePart | None:
     return RunnablePart(obstacle, outputs, [name for name in dict.fromkeys(frontier) if name not in outputs])
 
 
-def behind_plugins(model: ModelProto) -> set[str]:
+def behind_plugins(file: ModelFile) -> set[str]:
     """The tensors that the CPU cannot compute. Local functions must have been inlined."""
     found: set[str] = set()
-    for node in model.graph.node:
-        is_known = all(_is_known(part.op_type, standard_domain(part.domain)) for part in all_nodes([node]))
+    for node in file.proto.graph.node:
+        is_known = all(_is_known(part.op_type, standard_domain(part.domain)) for part in _on_runtime(file, node))
         if not (is_known and found.isdisjoint(probe.reads(node))):
             found.update(filter(None, node.output))
     return found
+
+
+def _on_runtime(file: ModelFile, node: NodeProto) -> Iterable[NodeProto]:
+    return () if file.host_operator(node) else all_nodes([node])
 
 
 def _obstacle(node: NodeProto, model: ModelProto) -> str | None:

@@ -24,6 +24,7 @@ from rewriter.results.verification import BACKENDS
 from rewriter.runtime import probe, rounding
 from rewriter.runtime.backend import LoadError, RunError, one_line, serialized
 from rewriter.runtime.feeds import Feed, Outputs
+from rewriter.runtime.staged import StagedRunner
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # ONNX Runtime keeps the arithmetic on shapes on the CPU by design.
@@ -116,12 +117,14 @@ def _polygraphy_runner(file: ModelFile, backend: str) -> Any:
         from rewriter.runtime.engine import EngineRunner
 
         return EngineRunner(file, dla=backend == "dla")
+    if backend == "fp16":
+        file, backend = rounding.stored(file, rounding.half_activation, rounding.half_weight), "ort-cpu"
+    if file.host_operators and any(map(file.host_operator, probe.inlined(file).proto.graph.node)):
+        return StagedRunner(file, lambda stage: Runner(stage, backend).infer)
     if backend == "reference":
         return _reference_runner(file)
     from polygraphy.backend.onnxrt import OnnxrtRunner
 
-    if backend == "fp16":
-        file = rounding.stored(file, rounding.half_activation, rounding.half_weight)
     for value in (*probe.free_inputs(file.proto), *file.proto.graph.output):
         if (kind := probe.tensor_type(value.type).elem_type) >= TensorProto.BFLOAT16:
             raise TypeError(f"ONNX Runtime exchanges no {TensorProto.DataType.Name(kind)} tensors with NumPy")

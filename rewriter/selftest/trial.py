@@ -11,12 +11,15 @@ import numpy as np
 import onnx
 
 from operators.base import Case, Operator, Serves
+from operators.registry import Registry
 from rewriter.api import rewrite
 from rewriter.model.file import ModelFile
 from rewriter.model.save import write_atomically
+from rewriter.own_operators import OperatorError, OwnOperator, with_references
 from rewriter.results.report import Report
 from rewriter.runtime.backend import RunError
 from rewriter.runtime.feeds import Feed, Outputs, arrays
+from rewriter.runtime.runnable import behind_plugins
 from rewriter.runtime.runners import open_runner
 from rewriter.selftest.cases import build_case, declare_outputs, describe, embed
 from rewriter.verify.tolerance import SINGLE, default_tolerance, scaled_error
@@ -59,23 +62,24 @@ def cases_of(operator: Operator) -> list[Case]:
     return [case for case in operator.generate() if (case.opset or 0) <= onnx.defs.onnx_opset_version()]
 
 
-def run_case(operator: Operator, case: Case, *, catch: bool = True) -> Trial:
+def run_case(operator: Operator, case: Case, registry: Registry | None = None, *, catch: bool = True) -> Trial:
     """With `catch`, a crash is a fault like any other, so that it does not hide the remaining cases."""
-    trial, where = Trial(describe(operator, case)), ""
+    trial, where, registry = Trial(describe(operator, case)), "", registry or Registry()
+    case = case.using(operators=[own.cls for own in registry.own if isinstance(own, OwnOperator)])
     try:
         model, feed = build_case(operator, case)
-        expected = _run(model, feed)
+        expected = _run(model, feed, registry)
         declare_outputs(model, expected)
         embedded = getattr(operator, "embedded", False)
-        _try(operator, case, model, feed, expected, trial, must_apply=not embedded)
+        _try(operator, case, model, feed, expected, trial, registry, must_apply=not embedded)
         if embedded:
             where, model = "between other layers: ", embed(model)
             feed = dict(zip((value.name for value in model.graph.input), feed.values(), strict=True))
-            _try(operator, case, model, feed, _run(model, feed), trial, must_apply=True)
+            _try(operator, case, model, feed, _run(model, feed, registry), trial, registry, must_apply=True)
     except _Fault as fault:
         trial.fault = f"{where}{fault}"
     except Exception as error:
-        if not catch:
+        if not catch or isinstance(error, OperatorError):
             raise
         trial.fault = f"{where}{type(error).__name__}: {error}"
     return trial
@@ -88,6 +92,7 @@ def _try(
     feed: Feed,
     expected: Outputs,
     trial: Trial,
+    registry: Registry,
     must_apply: bool,
 ) -> None:
     options = _options(operator, case, feed)
@@ -102,7 +107,7 @@ def _try(
     elif must_apply:
         _check_declined(case.declined_for, report)
     tolerance = max(_APPROXIMATE if report.approximations else _EXACT, _coarse_tolerance(model))
-    results = _run(result, feed)
+    results = _run(result, feed, registry)
     try:
         error = _largest_error(expected, results, tolerance)
     except _Fault as fault:
@@ -180,9 +185,11 @@ def _changes(report: Report) -> str:
     return ", ".join(f"{item.op} {item.node}" for item in report.rewrites[:5]) or "names, order or metadata"
 
 
-def _run(model: onnx.ModelProto, feed: Feed) -> Outputs:
+def _run(model: onnx.ModelProto, feed: Feed, registry: Registry) -> Outputs:
     """On ONNX Runtime or, where that cannot run the model, on ONNX's interpreter."""
-    file = ModelFile(model, None)
+    file = with_references(ModelFile(model, None), registry)
+    if registry.own and behind_plugins(file):
+        raise _Fault("nothing can run the original: give the operator a `reference`")
     try:
         return open_runner(file).infer(feed)
     except RunError as refusal:

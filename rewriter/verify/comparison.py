@@ -1,17 +1,16 @@
 """`compare`: do two models compute the same?"""
 
 import math
-import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
 
-from onnx import ModelProto
-
+from operators.registry import Registry
 from rewriter.errors import InputError
-from rewriter.model.load import load
+from rewriter.model.load import ModelSource, load
 from rewriter.model.save import check_writable, refuse_reuse, write_atomically
+from rewriter.options import Options, StrPath
+from rewriter.own_operators import registry_with, with_references
 from rewriter.results.verification import Comparison
 from rewriter.runtime import inputs, probe
 from rewriter.runtime.feeds import InputShapes, InputSource
@@ -21,8 +20,6 @@ from rewriter.verify.pair import Pair
 from rewriter.verify.tolerance import HALF, SINGLE, Tolerance, default_tolerance
 from rewriter.verify.trial import Samples, Trial, pinned_shapes
 
-PathName: TypeAlias = str | os.PathLike[str]
-
 _HALF_ON_THE_CPU = (
     "Only the second model uses float16, which has a wider default tolerance, and which ONNX Runtime's CPU mostly "
     "computes in float32. --backend fp16 shows an overflow."
@@ -30,22 +27,23 @@ _HALF_ON_THE_CPU = (
 
 
 def compare(
-    a: PathName | ModelProto,
-    b: PathName | ModelProto,
+    a: ModelSource,
+    b: ModelSource,
     *,
     backends: Iterable[str] = (),
     input_shapes: InputShapes | None = None,
     load_inputs: InputSource | None = None,
-    save_inputs: PathName | None = None,
+    save_inputs: StrPath | None = None,
     seed: int = 0,
     atol: float | None = None,
     rtol: float | None = None,
+    operators: Iterable[StrPath | type] = (),
 ) -> Comparison:
     """Run `a` on ONNX Runtime's CPU as the truth, and `b` on each of `backends`, by default the same CPU.
 
     Names and types must match, and integers exactly. Floats may differ by what rounding explains or, if `atol` or
     `rtol` is given, by `atol + rtol * |expected|`. Inputs come from `load_inputs`, or are generated from `seed`;
-    `save_inputs` writes them as Polygraphy's JSON.
+    `save_inputs` writes them as Polygraphy's JSON. The `reference` of your own `operators` runs a plugin.
 
     A difference is a result, not an error. Raises InputError for bad input and for a backend that is not there.
     """
@@ -55,7 +53,9 @@ def compare(
     if save_inputs is not None:
         refuse_reuse("--save-inputs", save_inputs, (a, b, load_inputs))
         check_writable(save_inputs)
-    pair, samples = prepare_pair(a, b, input_shapes or {}, load_inputs, seed)
+    pair, samples = prepare_pair(
+        a, b, input_shapes or {}, load_inputs, seed, registry_with(Options.of(locals()).operators)
+    )
     result = Trial(pair, samples, [*names] or [None], tolerance).run()
     if result.passed and not {*names} - {"ort-cpu"} and _loses_precision(pair):
         result = replace(result, warnings=(*result.warnings, _HALF_ON_THE_CPU))
@@ -71,16 +71,17 @@ def _loses_precision(pair: Pair) -> bool:
 
 
 def prepare_pair(
-    a: PathName | ModelProto,
-    b: PathName | ModelProto,
+    a: ModelSource,
+    b: ModelSource,
     input_shapes: InputShapes,
     load_inputs: InputSource | None,
     seed: int,
+    registry: Registry,
 ) -> tuple[Pair, Samples]:
     """Load two models, and the inputs to run them on."""
     if seed < 0:
         raise InputError(f"--seed {seed} is negative: give 0 or more")
-    pair = Pair(load(a), load(b))
+    pair = Pair(with_references(load(a), registry), with_references(load(b), registry))
     declared = {value.name: probe.declared_shape(value.type) for value in probe.free_inputs(pair.truth.proto)}
     for name, shape in input_shapes.items():
         if name not in declared:

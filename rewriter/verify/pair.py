@@ -52,10 +52,10 @@ class Pair:
     def comparable_part(self) -> tuple["Pair | None", str]:
         """Both models cut before the first node that cannot be compared, and why it cannot. None if nothing is left."""
         truth = probe.inlined(self.truth)
-        if not (part := runnable_part(truth.proto)):
+        if not (part := runnable_part(truth)):
             return self, ""
         candidate = probe.inlined(self.candidate)
-        other = runnable_part(candidate.proto)
+        other = runnable_part(candidate)
         # A plugin's inputs keep their names, so a rewritten model has them at its own frontier.
         present = set(other.frontier if other else probe.computed(candidate.proto))
         shared = [name for name in part.frontier if name in present]
