@@ -31,6 +31,7 @@ def rewrite(
     verify: bool = True,
     backends: Sequence[str] = (),
     build: bool = False,
+    kit: StrPath | None = None,
     reports: Iterable[StrPath] = (),
 ) -> Report:
     """Rewrite a model for the target, verify the result, and write it to `output` if that is given.

@@ -34,6 +34,7 @@ class Options:
     verify: bool = True
     backends: Sequence[str] = ()
     build: bool = False
+    kit: StrPath | None = None
     reports: Sequence[StrPath] = ()
 
     @classmethod

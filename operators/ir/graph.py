@@ -62,6 +62,7 @@ class Tensor:
     bounds: Bounds = Bounds()
     generated: bool = False  # the name is only a proposal, made unique before the model is written
     info: onnx.ValueInfoProto | None = None  # as declared or inferred, with the full type
+    folded: bool = False  # a constant to us, but in the file the result of a node
 
     __array_ufunc__ = None  # so that `array * tensor` reaches __rmul__
 

@@ -43,6 +43,7 @@ def simplify(graph: Graph, *, frugal: bool = False) -> Graph:
 @dataclass
 class Simplifier:
     frugal: bool = False  # leave large and narrow-typed weights as they are stored
+    keeps_nodes: bool = False  # learn all the same, but fold, inline and prune nothing
     strict: bool = False  # raise InvalidNodeError for a node that is sure to run
     body_of: Callable[[Node], Graph | None] = lambda _: None  # for calls of the model's functions
     keeps_call: Callable[[Node], bool] = lambda _: False  # a kept call has its body in `members`
@@ -54,18 +55,21 @@ class Simplifier:
     _probing: bool = False
 
     def graph(self, graph: Graph) -> Graph:
-        return _without_idle_masks(graph.with_nodes(self._nodes(graph.nodes)).pruned())
+        graph = graph.with_nodes(self._nodes(graph.nodes))
+        return graph if self.keeps_nodes else _without_idle_masks(graph.pruned())
 
     def _nodes(self, nodes: Sequence[Node]) -> list[Node]:
         return [kept for node in nodes for kept in self._node(node)]
 
     def _node(self, node: Node) -> list[Node]:
         if node.is_op("If") and (condition := node.inputs[0]).is_constant and condition.size == 1:
+            if self.keeps_nodes:
+                return [self._with_shapes_of_its_branch(node, bool(condition.array.item()))]
             branch = node["then_branch" if condition.array.item() else "else_branch"]
             return self._nodes(splice(instantiate(branch, []), node))
         if (body := self.body_of(node)) is not None:
             members = self._nodes(splice(body, node))
-            kept = self.keeps_call(node) and not any(y.is_constant for y in node.writes)
+            kept = self.keeps_nodes or (self.keeps_call(node) and not any(y.is_constant for y in node.writes))
             return [replace(node, members=tuple(members))] if kept else members
         if node.members:
             members = self._nodes(node.members)
@@ -82,7 +86,14 @@ class Simplifier:
             y.dtype = y.dtype or dtype
             y.shape = _merged(y.shape, shape and (None,) * len(shape) if self._stale else shape)
             y.info = info if info is not None and info.name else y.info
-        return [] if node not in self.invalid and self._fold(node) else [node]
+        return [] if node not in self.invalid and self._fold(node) and not self.keeps_nodes else [node]
+
+    def _with_shapes_of_its_branch(self, node: Node, condition: bool) -> Node:
+        node = self._control_flow(node)
+        for y, result in zip(node.outputs, node["then_branch" if condition else "else_branch"].outputs, strict=False):
+            if y is not ABSENT:
+                y.shape = result.shape
+        return node
 
     def _infer(self, node: Node) -> Node:
         if node.schema is None:
@@ -113,7 +124,7 @@ class Simplifier:
         read = max((x.size for x in node.inputs if x.is_constant), default=0)
         self._growth += max(0, sum(value.size for value in values) - read)
         for y, value in zip(node.writes, values, strict=True):
-            y.data, y.shape = value, value.shape
+            y.data, y.shape, y.folded = value, value.shape, True
         return True
 
     def _control_flow(self, node: Node) -> Node:

@@ -6,6 +6,7 @@ import numpy as np
 
 from operators.base import Builder, Case, Decomposition, Input, Node, Tensor, floats, require, weights
 from operators.base.terms import scale_and_shift
+from operators.ir import bounds
 from operators.lowerings.lowering import Lowering
 from operators.views.elementwise import combine, each
 from operators.views.layers import Layers
@@ -33,8 +34,8 @@ class Activation(Lowering):
         yield Case([Input((2, 3), np.int32)]).of("Abs").declined("int32")
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:
-        x, bounds = layers.value(node.inputs[0]), [bound.array.reshape(()) for bound in node.inputs[1:]]
-        return each(layers, x, lambda tensor: layers.add(node.op, tensor, *bounds, **node.attrs))
+        x, limits = layers.value(node.inputs[0]), [bound.array.reshape(()) for bound in node.inputs[1:]]
+        return each(layers, x, lambda tensor: layers.add(node.op, tensor, *limits, **node.attrs))
 
 
 class Arithmetic(Lowering):
@@ -80,15 +81,19 @@ class BatchNormalization(Decomposition):
 
 
 class PRelu(Decomposition):
-    """relu(x) - slope * relu(-x)"""
+    """max(x, slope * x) for slopes up to 1, else relu(x) - slope * relu(-x)"""
 
     def generate(self) -> Iterator[Case]:
         yield Case([(2, 4, 5), weights(4, 1)])
+        yield Case([(1, 4, 5, 6), floats(0.25, 1, -2, 0).reshape(4, 1, 1)])
+        yield Case([(1, 2, 5, 6), floats(0.25, 3).reshape(2, 1, 1)])
         yield Case([(2, 4, 5), floats(0.25)])
         yield Case([(1, 4, 3, 5), (4, 1, 1)])
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, slope = node.inputs
-        if slope.is_constant and slope.size == 1:
-            return b.op("LeakyRelu", x, alpha=slope.array.item())
+        if slope.is_constant and len(slopes := np.unique(slope.array)) == 1:
+            return b.op("LeakyRelu", x, alpha=slopes.item())
+        if slope.is_constant and slope.array.max() <= 1 and bounds.of(x).finite:
+            return b.op("Max", x, x * slope)
         return b.relu(x) - b.relu(-x) * slope

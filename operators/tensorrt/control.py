@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from operators.base import Builder, Case, Input, Node, Tensor, require
+from operators.ir.bodies import instantiate
 from operators.tensorrt import ForParser
 from operators.tensorrt.replay import replay
 
@@ -48,6 +49,35 @@ class KnownBranch(ForParser):
     def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor]:
         require(node.inputs[0].is_constant, "its condition is computed at run time")
         return replay(node["then_branch" if node.inputs[0].array.item() else "else_branch"], [], b)
+
+
+class RenamedBranches(ForParser):
+    """The same If, with other names in its second branch"""
+
+    ops = ("If",)
+
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and shares_output_names(node)
+
+    def generate(self) -> Iterator[Case]:
+        yield Case.graph("""(float[4] x, bool c) => (float[4] y) { y = If(c) <
+            then_branch = yes () => (float[4] z) { z = Relu(x) },
+            else_branch = no () => (float[4] z) { z = Neg(x) }> }""")
+
+    def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor]:
+        renamed = instantiate(node["else_branch"], [], f"{b.prefix}/else/")
+        results = b.ops(
+            "If", *node.inputs, outputs=len(node.outputs), then_branch=node["then_branch"], else_branch=renamed
+        )
+        for result, output in zip(results, node.outputs, strict=True):
+            result.dtype, result.shape = output.dtype, output.shape
+        return results
+
+
+def shares_output_names(node: Node) -> bool:
+    """Of the outputs that the branches compute. Any other gets a name of its own when the model is written."""
+    one, other = ({y.name for y in g.outputs if y in g.producers() and not y.generated} for g in node.subgraphs)
+    return not one.isdisjoint(other)
 
 
 class StatedCondition(ForParser):

@@ -92,6 +92,28 @@ class HardmaxByArgMax(ForParser):
         return shaped(b, y, lengths) if flattens else y
 
 
+class OneHotByComparison(ForParser):
+    """Where(index == 0, 1, ..., on, off)"""
+
+    ops = ("OneHot",)
+
+    def generate(self) -> Iterator[Case]:
+        text = """(float[1,8] x, float[B,2] p, int64[1] at, int64 depth) => (float[B,8] y) <int64[1] one = {1},
+            int64[1] flat = {-1}> { n = Shape<end=1>(p)  v = Concat<axis=0>(one, n)  h = OneHot(at, depth, v)
+            r = Reshape(h, flat)  y = Tile(x, r) }"""
+        yield from on("8.6", Case.graph(text, (1, 8), (3, 2), ints(-2), np.array(2)))
+
+    def reconstruct(self, node: Node, b: Builder) -> Tensor:
+        indices, depth, values = node.inputs
+        count, axis = int(depth.array.item()), node["axis"] % (indices.rank + 1)
+        index = b.unsqueeze(b.cast(indices, TensorProto.INT64), axis)
+        positions = np.arange(count).reshape(-1, *[1] * (indices.rank - axis))
+        hot = b.op("Or", b.op("Equal", index, positions), b.op("Equal", index, positions - count))
+        # In shape arithmetic, the builder selects only among vectors.
+        flat = b.op("Where", b.reshape(hot, [hot.size]), b.take(values, [1], 0), b.take(values, [0], 0))
+        return b.reshape(flat, hot.dims)
+
+
 class CompressByGather(ForParser):
     """Gather at the condition's NonZero"""
 

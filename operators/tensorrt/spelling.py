@@ -1,10 +1,12 @@
 """Nodes that the parser computes once they are spelled as it expects."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from onnx import TensorProto
 
-from operators.base import Builder, Case, Node, Tensor, ints, require
+from operators.base import ABSENT, Builder, Case, Node, Tensor, floats, ints, require
+from operators.ir.kinds import CONVS, POOLS
 from operators.tensorrt import ForParser, on
 from operators.tensorrt.extents import count_to, extent, extents, shaped
 
@@ -27,6 +29,94 @@ class StatedDefault(ForParser):
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         name = MISREAD_DEFAULTS[node.op]
         return b.op(node.op, *node.inputs, opset=node.opset, **node.attrs, **{name: node[name]})
+
+
+class DroppedAttribute(ForParser):
+    """The same node, without an attribute that changes nothing"""
+
+    ops = ("ScatterND", *CONVS, *POOLS)
+
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and self._idle(node) in node.attrs
+
+    def generate(self) -> Iterator[Case]:
+        yield Case([(6, 4), np.array([[4], [1]]), (2, 4)], reduction="none")
+        yield Case([(1, 2, 5, 5)], kernel_shape=[3, 3], auto_pad="SAME_UPPER", pads=[1] * 4).of("MaxPool")
+
+    def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor]:
+        attrs = {name: value for name, value in node.attrs.items() if name != self._idle(node)}
+        return b.ops(node.op, *node.inputs, outputs=len(node.outputs), opset=node.opset, **attrs)
+
+    def _idle(self, node: Node) -> str | None:
+        if node.op == "ScatterND":
+            return "reduction" if node.get("reduction") == "none" else None
+        return "pads" if node["auto_pad"].startswith("SAME") else None
+
+
+class StatedKernel(ForParser):
+    """The same Conv, with `kernel_shape` from its weights' shape"""
+
+    ops = ("Conv",)
+
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and "kernel_shape" not in node.attrs
+
+    def generate(self) -> Iterator[Case]:
+        yield Case([(1, 3, 6, 6), (4, 3, 3, 2)])
+
+    def reconstruct(self, node: Node, b: Builder) -> Tensor:
+        kernel = [node.inputs[1].length(axis) for axis in range(2, node.inputs[1].rank)]
+        return b.op("Conv", *node.inputs, opset=node.opset, kernel_shape=kernel, **node.attrs)
+
+
+class StatedAxes(ForParser):
+    """The same node, with its axes written out"""
+
+    ops = ("Slice", "Squeeze", "ReduceSum")
+
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and not is_idle_sum(node)
+
+    def generate(self) -> Iterator[Case]:
+        yield Case([(6, 8), ints(0, 1), ints(5, 8), None, ints(2, 3)])
+        yield Case.graph("(float[1,T,1,8] x) => (float[T,8] y) { y = Squeeze(x) }")
+        open_rank = "(float[1,T,8] x) => (float[1,T,8] y) { s = Squeeze(x)  y = Add(x, s) }"
+        yield Case.graph(open_rank).declined("may be 1")
+        yield from on("8.6", Case([(2, 3), ints()]).of("ReduceSum"))
+
+    def reconstruct(self, node: Node, b: Builder) -> Tensor:
+        x = node.inputs[0]
+        if node.op == "Slice":
+            require(any(operand is ABSENT for operand in node.inputs), "its axes are given")
+            axes = node.optional(3) or b.constant(np.arange(node.inputs[1].length(0)), like=node.inputs[1])
+            return b.op("Slice", *node.inputs[:3], axes, node.optional(4))
+        require(not node.get("axes"), "its axes are given")
+        if node.op == "ReduceSum":
+            return b.sum(x, range(x.rank), node["keepdims"])
+        ones, left = [axis for axis in range(x.rank) if x.shape and x.shape[axis] == 1], node.outputs[0].shape
+        require(left is not None and len(left) == x.rank - len(ones), "an open dimension may be 1, and would go too")
+        return b.squeeze(x, *ones)
+
+
+class StatedZeroPoint(ForParser):
+    """The same node, with a zero point of 0"""
+
+    ops = ("QuantizeLinear", "DequantizeLinear")
+
+    def matches(self, node: Node) -> bool:
+        integers = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
+        return super().matches(node) and not node.optional(2) and integers.dtype == TensorProto.INT8
+
+    def generate(self) -> Iterator[Case]:
+        text = "(float[3,4] x, int8[3,4] w, float[4] s) => (float[3,4] y) { k = DequantizeLinear(w, s)  y = Mul(x, k) }"
+        yield from on("8.6", Case.graph(text, (3, 4), np.arange(12, dtype=np.int8).reshape(3, 4), floats(1, 2, 3, 4)))
+
+    def reconstruct(self, node: Node, b: Builder) -> Tensor:
+        x, scale = node.inputs[:2]
+        attrs = {
+            name: value for name, value in node.attrs.items() if name != "output_dtype" or x.dtype == TensorProto.INT8
+        }
+        return b.op(node.op, x, scale, np.zeros(scale.dims, np.int8), opset=node.opset, **attrs)
 
 
 class BatchedTrilu(ForParser):

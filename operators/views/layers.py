@@ -95,7 +95,7 @@ class Layers:
     def slice(self, x: Tensor, axis: int, span: range) -> Tensor:
         if len(span) == x.dims[axis]:
             return x
-        bounds = (integers([value]) for value in (span.start, span.stop, axis))
+        bounds = (np.array([value], np.int32) for value in (span.start, span.stop, axis, 1))
         return self.once(("slice", x, axis, span), lambda: self.add("Slice", x, *bounds))
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +25,7 @@ def command() -> None:
 @click.argument("names", metavar="{A.onnx B.onnx | --selftest [OP]...}", nargs=-1)
 @click.option("--selftest", is_flag=True, help="Take the test graphs of these operators, or of all.")
 @click.option("--device", type=click.Choice(["dla", "gpu"]), help="Where B runs. Default: dla, with GPU fallback.")
+@options.target_options
 @options.input_shape
 @options.load_inputs
 @compare.seed
@@ -33,6 +34,9 @@ def write(
     names: tuple[str, ...],
     selftest: bool,
     device: str | None,
+    target: str,
+    trt_version: str | None,
+    jetpack: str | None,
     input_shapes: Mapping[str, Sequence[int]],
     load_inputs: Path | None,
     seed: int,
@@ -41,19 +45,23 @@ def write(
     from operators.registry import Registry
     from rewriter.phrases import counted
     from rewriter.report.console import printable
-    from rewriter.trtexec.kit import case_of, write_kit
+    from rewriter.targets.select import select_target
+    from rewriter.trtexec.kit import case_of, writing_kit
     from rewriter.verify.comparison import prepare_pair
 
     if selftest and (input_shapes or load_inputs or seed):
         raise click.UsageError("The self-tests bring their own inputs.")
+    cases: Iterable[KitCase]
     if selftest:
-        count = write_kit(folder, _selftest_cases(names, device))
+        cases = _selftest_cases(names, device)
     elif len(names) == 2:
         pair, samples = prepare_pair(names[0], names[1], input_shapes, load_inputs, seed, Registry())
-        count = write_kit(folder, [case_of(pair, samples, device or "dla")])
+        cases = [case_of(pair, samples, select_target("tensorrt" if device == "gpu" else target, trt_version, jetpack))]
     else:
         raise click.UsageError("Give the original and the rewritten model, or --selftest.")
-    click.echo(printable(f"Wrote {folder}, with {counted(count, 'case')}. Copy it to the board and run `sh run.sh`."))
+    with writing_kit(folder, cases) as count:
+        written = f"Wrote {folder}, with {counted(count, 'case')}. Copy it to the board and run `sh run.sh`."
+    click.echo(printable(written))
     click.echo(
         printable(f"Then copy its results folder back, and run: onnx-rewrite kit compare {shlex.quote(str(folder))}")
     )
@@ -67,7 +75,7 @@ def judge(folder: Path, atol: float | None, rtol: float | None, reports: tuple[P
     """Compare FOLDER/results with ONNX Runtime's outputs. Exit 1 unless every case ran and agrees."""
     from rewriter.report.comparison import show_cases, show_comparison
     from rewriter.report.files import report_paths, write_reports
-    from rewriter.trtexec.kit import judge_kit, merged
+    from rewriter.trtexec.kit_review import judge_kit, merged
     from rewriter.verify.comparison import fixed_tolerance
 
     report_paths(reports)
@@ -89,12 +97,14 @@ def _selftest_cases(names: Sequence[str], device: str | None) -> Iterator[KitCas
     from rewriter.model.load import load
     from rewriter.report.catalogue import select_operators
     from rewriter.selftest import cases_of, run_case
+    from rewriter.targets import engine_spec
+    from rewriter.targets.select import select_target
     from rewriter.trtexec.kit import KitCase, is_runnable
     from rewriter.verify.pair import Pair
 
     for operator in select_operators(names):
         for index, case in enumerate(cases_of(operator)):
-            target = case.options.get("target", "dla" if Serves.DLA in operator.serves else "tensorrt")
+            target = case.options.get("target", "dla-orin" if Serves.DLA in operator.serves else "tensorrt")
             meant_for = "gpu" if target == "tensorrt" else "dla"
             if case.declined_for or device not in (None, meant_for):
                 continue
@@ -104,4 +114,8 @@ def _selftest_cases(names: Sequence[str], device: str | None) -> Iterator[KitCas
             last = trial.pairs[-1]  # between other layers, where there is such a form
             pair = Pair(load(last.original), load(last.rewritten))
             if is_runnable(pair) and not pair.interface_faults():
-                yield KitCase(f"{operator.name}_{index}", meant_for, pair, [last.feed])
+                shapes = {name: values.shape for name, values in last.feed.items()}
+                engine = engine_spec.for_file(
+                    pair.candidate, select_target(target, case.options.get("trt_version")), shapes
+                )
+                yield KitCase(f"{operator.name}_{index}", engine, pair, [last.feed])

@@ -30,6 +30,7 @@ from rewriter.errors import CheckError
 @option(CHECKS, "--strict", is_flag=True, help="Fail if a layer is left on the GPU, or the result was not verified.")
 @options.backend
 @options.build
+@option(CHECKS, "--kit", type=options.PATH, metavar="DIR", help="Also write a folder that tests this build on a board.")
 @option(CHECKS, "--no-verify", is_flag=True, help="Skip the comparison.")
 @options.report
 @click.pass_obj

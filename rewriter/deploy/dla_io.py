@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
 
 from operators.ir import Graph, Node, Tensor
 from rewriter.deploy import moves
+from rewriter.deploy.moves import IoMap
 from rewriter.errors import InputError
 from rewriter.results.deployment import Buffer, Interface, Move
 from rewriter.targets.dla import DlaTarget
@@ -21,16 +22,10 @@ class Cut:
     input_moves: tuple[Move, ...]
     output_moves: tuple[Move, ...]
 
-    def map_feed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        values = moves.apply(self.input_moves, feed)
-        return {tensor.name: values[tensor.name] for tensor in self.graph.inputs}
-
-    def map_outputs(self, feed: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The original's outputs, as far as they follow from these. Names that the cut does not know pass through."""
-        values = moves.apply(self.output_moves, {**feed, **outputs})
-        cut_off = set(_names(self.graph.outputs))
-        names = (*_names(self.whole.outputs), *(name for name in outputs if name not in cut_off))
-        return {name: values[name] for name in names if name in values}
+    @cached_property
+    def io_map(self) -> IoMap:
+        ends = (self.graph.inputs, self.graph.outputs, self.whole.outputs)
+        return IoMap(self.input_moves, self.output_moves, *(tuple(_names(tensors)) for tensors in ends))
 
     def describe(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Interface:
         old_inputs = {name: f"inputs[{name!r}]" for name in _names(self.whole.inputs)}

@@ -2,12 +2,39 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from operators.ir import Array, Node, Tensor
 from rewriter.results.deployment import Move
+
+
+@dataclass(frozen=True)
+class IoMap:
+    """From the original's inputs to a model's, and from its outputs back to the original's."""
+
+    input_moves: tuple[Move, ...]
+    output_moves: tuple[Move, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    original_outputs: tuple[str, ...]
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "IoMap":
+        moves = (tuple(Move(**move) for move in stored[side]) for side in ("input_moves", "output_moves"))
+        return cls(next(moves), next(moves), *(tuple(stored[key]) for key in ("inputs", "outputs", "original_outputs")))
+
+    def map_feed(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        values = apply(self.input_moves, feed)
+        return {name: values[name] for name in self.inputs}
+
+    def map_outputs(self, feed: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The original's outputs, as far as they follow from these. Names that the map does not know pass through."""
+        values = apply(self.output_moves, {**feed, **outputs})
+        names = (*self.original_outputs, *(name for name in outputs if name not in self.outputs))
+        return {name: values[name] for name in names if name in values}
 
 
 def is_describable(node: Node) -> bool:

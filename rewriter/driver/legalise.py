@@ -6,7 +6,6 @@ from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from operators.base import Decomposition, Serves
 from operators.base.builder import OPSET
@@ -21,7 +20,7 @@ from operators.tensorrt.values import Held, Items
 from rewriter.driver.expand import Expansion, expand, origin_of
 from rewriter.driver.policy import Outcome, Policy
 from rewriter.model import opsets
-from rewriter.targets.tensorrt import TensorRtTarget
+from rewriter.targets.tensorrt import TensorRtTarget, Uses
 
 
 def legalise(graph: Graph, target: TensorRtTarget, policy: Policy, opset: int, *, plugins: bool = False) -> Outcome:
@@ -32,17 +31,6 @@ def legalise(graph: Graph, target: TensorRtTarget, policy: Policy, opset: int, *
     if (legal := legaliser.graph(graph)) is not graph:
         legal = simplify(legal, frugal=True)  # as a second run would, which must find nothing to do
     return Outcome(opsets.settle(legal, opset), legaliser.declined)
-
-
-class _Uses(NamedTuple):
-    read: set[Tensor]  # by nodes
-    needed: set[Tensor]  # by nodes, or as results
-
-    @classmethod
-    def of(cls, nodes: Sequence[Node], results: Sequence[Tensor], outer: _Uses | None = None) -> _Uses:
-        read = {tensor for node in nodes for tensor in node.reads}
-        read.update(outer.read.intersection(results) if outer else ())
-        return cls(read, read.union(results))
 
 
 @dataclass
@@ -61,18 +49,19 @@ class _Legaliser:
     held: ChainMap[Tensor, Tensor] = field(default_factory=ChainMap)
     better_known: set[Tensor] = field(default_factory=set)
 
-    def graph(self, graph: Graph) -> Graph:
+    def graph(self, graph: Graph, inner: bool = False) -> Graph:
         _fill_in_types(graph)
         self.fixed_types |= _must_stay_narrow(graph, self.policy.registry)
-        nodes = self.nodes(graph.nodes, _Uses.of(graph.nodes, graph.outputs))
+        uses = Uses.of(graph)
+        nodes = self.nodes(graph.nodes, uses._replace(ends=()) if inner else uses)
         return graph if nodes == graph.nodes else graph.with_nodes(nodes).pruned()
 
-    def nodes(self, nodes: Sequence[Node], uses: _Uses) -> list[Node]:
+    def nodes(self, nodes: Sequence[Node], uses: Uses) -> list[Node]:
         legal = []
         for old in nodes:
             node = substitute(old, self.constants)
             if node.members:  # a call stays only if its function needs no change
-                body = self.nodes(node.members, _Uses.of(node.members, node.writes, uses))
+                body = self.nodes(node.members, Uses.of(Graph(list(node.members), [], node.writes), uses))
                 legal += [node] if tuple(body) == node.members else body
                 continue
             if node is not old or not self.better_known.isdisjoint(node.inputs):
@@ -86,11 +75,11 @@ class _Legaliser:
         if not node.subgraphs:
             return node
         within = replace(self, on_trial=False)
-        attrs = {name: within.graph(value) if isinstance(value, Graph) else value for name, value in node.attrs.items()}
+        attrs = {name: within.graph(a, inner=True) if isinstance(a, Graph) else a for name, a in node.attrs.items()}
         changed = replace(node, attrs=attrs)
         return node if changed.subgraphs == node.subgraphs else changed
 
-    def node(self, node: Node, uses: _Uses) -> list[Node]:
+    def node(self, node: Node, uses: Uses) -> list[Node]:
         forms, objection = self.as_it_is(_without_unused_outputs(node, uses.needed), uses)
         seen = substitute(node, self.held)
         if self.plugins and self.policy.registry.own and not objection and self.has_own_operator(node):
@@ -121,7 +110,7 @@ class _Legaliser:
         registry = self.policy.registry
         return any(operator in registry.own for operator in registry.candidates(node, Serves.TENSORRT))
 
-    def as_it_is(self, node: Node, uses: _Uses) -> tuple[list[Node], str]:
+    def as_it_is(self, node: Node, uses: Uses) -> tuple[list[Node], str]:
         """The node at an opset that may be written, and what stands against it there."""
         forms = [node]
         if any(isinstance(tensor, Held) for tensor in node.reads):
@@ -131,16 +120,16 @@ class _Legaliser:
                 forms = opsets.convert(node, self.ceiling)
             except Decline as reason:
                 return forms, str(reason)
-        verdicts = (self.target.verdict_within(form, uses.read) for form in forms)
+        verdicts = (self.target.verdict_within(form, uses) for form in forms)
         return forms, next((verdict.reason for verdict in verdicts if verdict.status == "refused"), "")
 
-    def folded(self, node: Node, uses: _Uses) -> list[Node]:
+    def folded(self, node: Node, uses: Uses) -> list[Node]:
         """Nothing, unless the node's values are known."""
         pairs = zip(node.writes, evaluate(node) or (), strict=False)
         values = {tensor: Tensor.constant(tensor.name, value) for tensor, value in pairs}
         return self.adopt(node, Expansion([], values), node.origin or Origin(node.label, node.op), uses)
 
-    def adopt(self, node: Node, expansion: Expansion, origin: Origin, uses: _Uses) -> list[Node]:
+    def adopt(self, node: Node, expansion: Expansion, origin: Origin, uses: Uses) -> list[Node]:
         """Legal nodes that write the node's own output tensors. If it declines, no substitute is remembered.
 
         Later nodes read a constant or a held result directly. A spare node writes the output for any that cannot,
@@ -176,7 +165,7 @@ class _Legaliser:
 
         nodes = Graph(nodes, [], wanted).pruned().nodes
         trial = replace(self, on_trial=True, constants=self.constants.new_child(), held=self.held.new_child())
-        legal = trial.nodes(nodes, _Uses.of(nodes, wanted, uses))
+        legal = trial.nodes(nodes, Uses.of(Graph(nodes, [], wanted), uses))
         self.constants.update({**trial.constants.maps[0], **constants})
         self.held.update({**trial.held.maps[0], **held})
         return legal + spares

@@ -13,14 +13,14 @@ from rewriter.driver.emit import Emission
 from rewriter.driver.policy import Policy
 from rewriter.targets import work
 from rewriter.targets.partition import GPU, connected_parts, partition
-from rewriter.targets.placement import Placement, past_the_limit
+from rewriter.targets.placement import SMALL_ISLAND, Placement, worth_pinning
 
 
 class NoGain(Decline):
     """The rewrite is possible, and would not lower the cost."""
 
 
-ISLAND = Decline("on DLA it would be a small island between GPU layers")
+ISLAND = Decline(f"on DLA it would be {SMALL_ISLAND}")
 NO_GAIN = NoGain("on DLA it would leave no fewer layers on the GPU")
 
 
@@ -29,6 +29,7 @@ class Cost(NamedTuple):
 
     gpu_macs: int
     gpu_layers: int
+    constants: int  # layers that need GPU fallback for a Constant
     doubtful: int
     edge_layers: int
 
@@ -38,7 +39,8 @@ def cost(nodes: Iterable[Node], placement: Placement) -> Cost:
     for node in nodes:
         on[placement.device[node]].append(node)
     doubtful = sum(placement.verdicts[node].tier == "C" for node in on["dla"])
-    return Cost(sum(map(work.macs, on["gpu"])), len(on["gpu"]), doubtful, len(on["edge"]))
+    constants = sum(placement.verdicts[node].constant_layer for node in on["dla"])
+    return Cost(sum(map(work.macs, on["gpu"])), len(on["gpu"]), constants, doubtful, len(on["edge"]))
 
 
 def foreseen_islands(graph: Graph, before: Placement, policy: Policy) -> dict[Node, Decline]:
@@ -65,7 +67,9 @@ def unprofitable(emission: Emission, before: Placement, after: Placement, most_l
     made: dict[Node, list[Node]] = {}
     for layer in emission.graph.nodes:
         made.setdefault(emission.made_for[layer.writes[0]], []).append(layer)
-    crowded_out = past_the_limit(emission.graph, after, most_loadables)
+    pins = (
+        worth_pinning(emission.graph, after.device, most_loadables) if after.gpu_layers or after.loadables[1:] else {}
+    )
     dropped: dict[Node, Decline] = {}
     for region in regions.all:
         changed = [node for node in region if node in emission.rewritten]
@@ -77,10 +81,11 @@ def unprofitable(emission: Emission, before: Placement, after: Placement, most_l
             dropped |= dict.fromkeys(changed, ISLAND)
         elif cost(layers, after) >= cost(_spelled_out(region, before), before):
             dropped |= dict.fromkeys(changed, NO_GAIN)
-        elif 2 * len(crowded_out.intersection(layers)) > len(layers):
-            dropped |= dict.fromkeys(
-                changed, Decline(f"a core holds only {most_loadables} loadables, and others do more work")
-            )
+        elif pinned := [layer for layer in layers if layer in pins and layer.writes[0] in emission.new]:
+            # No node is rewritten only to be pinned. Where that is most of a region, the rest would not pay either.
+            at_fault = changed if 2 * len(pinned) > len(layers) else [emission.made_for[x.writes[0]] for x in pinned]
+            reason = Decline(f"on DLA it would be {pins[pinned[0]]}")
+            dropped |= {step: reason for step in at_fault if step in emission.rewritten}
     return _with_members(dropped, before)
 
 

@@ -27,6 +27,10 @@ class Policy:
         require(names.isdisjoint(self.skip), "left out by --skip")
         require(not self.only or not names.isdisjoint(self.only), "left out by --only")
 
+    def allows(self, node: Node) -> bool:
+        """Whether --only and --skip let a node be respelled, which takes no operator."""
+        return not self.skips(node) and (not self.only or not self.only.isdisjoint(_names(node)))
+
     def skips(self, node: Node) -> bool:
         return bool(self.skip) and not self.skip.isdisjoint(_names(node))
 

@@ -11,6 +11,7 @@ from operators.views.layers import Entry
 from rewriter.driver.emit import emit
 from rewriter.driver.entry import entry_for
 from rewriter.driver.fold import fold
+from rewriter.driver.layerwise import with_plain_slices, with_whole_pins
 from rewriter.driver.legalise import legalise
 from rewriter.driver.plan import NO_GAIN, Cost, NoGain, cost, foreseen_islands, unprofitable
 from rewriter.driver.policy import Outcome, Policy
@@ -33,7 +34,7 @@ def run(graph: Graph, target: Target, policy: Policy, opset: int) -> Outcome:
         return legalise(graph, target, policy, opset, plugins=True)
     legal, notices = None, []
     for _ in range(_MOST_ROUNDS):
-        moved = _move_to_dla(graph, target, policy)
+        moved = _move_to_dla(with_plain_slices(graph, target.limits, policy), target, policy)
         if legal is None or moved.graph is not graph:
             legal = legalise(moved.graph, target.parser, policy, opset)
         if legal.graph.nodes == graph.nodes:
@@ -42,7 +43,7 @@ def run(graph: Graph, target: Target, policy: Policy, opset: int) -> Outcome:
     else:
         notices.append(f"The rewrite stopped after {_MOST_ROUNDS} rounds. Rewriting the result may move more to DLA.")
     assert legal is not None
-    return Outcome(legal.graph, moved.declined | legal.declined, notices)
+    return Outcome(with_whole_pins(legal.graph, target), moved.declined | legal.declined, notices)
 
 
 @dataclass

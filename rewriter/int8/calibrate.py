@@ -8,12 +8,13 @@ import numpy as np
 
 from operators.ir import Graph, Tensor, bounds
 from operators.ir.fp16 import FP16_MAX
-from rewriter.int8 import STEPS, derive, precision
+from rewriter.int8 import FUSE, STEPS, derive, precision
 from rewriter.int8.values import activations
 from rewriter.results.deployment import KeptInHalf
 from rewriter.targets.placement import Placement
+from rewriter.targets.version import Version
 
-_FUSE = 1.0  # between a Conv and an Add, this scale tells DLA to fuse the two and store nothing
+FUSES_SINCE = Version(8, 6)  # before it, the marker would be taken as a real scale
 _UNKNOWN = "no scale follows from the given ones: --load-inputs measures it"
 _UNMEASURED = "it is empty, or behind a plugin that the CPU cannot run"
 UNBOUNDED = "it holds values that are not finite in FP16"
@@ -37,12 +38,15 @@ def calibrate(
     given: Mapping[Tensor, float],
     moved: Mapping[Tensor, float],
     measure: Measure | None,
+    version: Version,
 ) -> Scales:
     """`given` and `moved` hold amaxes: of tensors that kept their name, and of those found in another layout."""
     tensors = activations(graph)
     for node in graph.nodes:  # layers that a rewrite made last have no bounds yet
         bounds.propagate(node)
     fused = _fused(graph, given)
+    if version < FUSES_SINCE:
+        given, fused = {tensor: amax for tensor, amax in given.items() if tensor not in fused}, set()
     known = derive.exactly(graph, {tensor: amax for tensor, amax in {**moved, **given}.items() if tensor not in fused})
     missing = {tensor.name: tensor for tensor in tensors if tensor not in known and tensor not in fused}
     ranges = {missing[name]: span for name, span in (measure(missing) if measure else {}).items()}
@@ -62,7 +66,7 @@ def calibrate(
     reasons |= {tensor: precision.TOO_NARROW for tensor in usable if tensor not in shared}
 
     # A tensor that was always 0 can have any scale.
-    values = {x.name: _FUSE if x in fused else _scale(shared[x] or 1) for x in tensors if x not in reasons}
+    values = {x.name: FUSE if x in fused else _scale(shared[x] or 1) for x in tensors if x not in reasons}
     scaled = (tensor for tensor in tensors if tensor not in reasons)
     sources = Counter("given" if x in given else "measured" if x in measured else "derived" for x in scaled)
     return Scales(
@@ -81,7 +85,7 @@ def _scale(amax: float) -> float:
 def _fused(graph: Graph, given: Mapping[Tensor, float]) -> set[Tensor]:
     consumers = graph.consumers()
     results = (node.outputs[0] for node in graph.nodes if node.is_op("Conv"))
-    return {x for x in results if given.get(x) == _FUSE * STEPS and [n.op for n in consumers.get(x, ())] == ["Add"]}
+    return {x for x in results if given.get(x) == FUSE * STEPS and [n.op for n in consumers.get(x, ())] == ["Add"]}
 
 
 def _grouped(graph: Graph, reasons: Mapping[Tensor, str]) -> tuple[KeptInHalf, ...]:

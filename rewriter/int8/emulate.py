@@ -1,19 +1,22 @@
 """What INT8 costs in accuracy, by rounding tensors and weights on the CPU."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from onnx import NodeProto
+from onnx import ModelProto, NodeProto
 
 from operators.ir import Array, Graph
-from rewriter.int8 import STEPS
+from rewriter.int8 import FUSE, STEPS
 from rewriter.int8.derive import rectified, rectified_terms
 from rewriter.int8.values import activations, read_values
 from rewriter.model.file import ModelFile
 from rewriter.results.deployment import LayerError, OutputError
 from rewriter.runtime import rounding
 from rewriter.runtime.feeds import Feed, Outputs, arrays, is_float
-from rewriter.verify.tolerance import relative_rms
+from rewriter.runtime.runners import open_runner
+from rewriter.verify.pair import Pair
+from rewriter.verify.tolerance import Tolerance, int8_tolerance, relative_rms
 
 _WORST_LAYERS = 5
 _OUTPUT_CHANNELS = {"Conv": 0, "ConvTranspose": 1}  # the axis of the weights that has a scale for each index
@@ -70,3 +73,27 @@ def worst_layers(
     }
     ranked = sorted((label for label in added if added[label] > 0), key=added.__getitem__, reverse=True)
     return tuple(LayerError(layer=label, added=added[label]) for label in ranked[:_WORST_LAYERS])
+
+
+def tolerance_of(pair: Pair, scales: Mapping[str, float], feeds: Sequence[Feed]) -> Tolerance:
+    """What an INT8 engine of the pair's candidate may differ by, from the worst that the emulation does."""
+    fused = fusion_markers(pair.candidate.proto, scales)
+    exact = open_runner(pair.truth)
+    rounded = open_runner(in_int8(pair.candidate, {name: s for name, s in scales.items() if name not in fused}))
+    worst: dict[str, float] = {}
+    for feed in feeds:
+        got = pair.run_candidate(lambda given: rounded.infer(rounding.widen(given)), feed)
+        for name, want in arrays(exact.infer(feed)).items():
+            worst[name] = max(worst.get(name, 0), relative_rms(want, got[name]))
+    return int8_tolerance(worst)
+
+
+def fusion_markers(model: ModelProto, scales: Mapping[str, float]) -> set[str]:
+    """The results of Convs whose scale only says to fuse them with the Add that reads them."""
+    readers = Counter(name for node in model.graph.node for name in node.input)
+    added = {name for node in model.graph.node if node.op_type == "Add" for name in node.input if readers[name] == 1}
+    return {
+        y
+        for node in model.graph.node
+        if node.op_type == "Conv" and (y := node.output[0]) in added and scales.get(y) == FUSE
+    }

@@ -96,10 +96,10 @@ class Int8:
         samples = [feeds[index] for index in range(min(len(feeds), _EMULATED_SAMPLES))] if feeds else [self._made_up()]
 
         def measure(names: Iterable[str]) -> Mapping[str, tuple[float, float]]:
-            return observe(result, map(cut.map_feed, feeds or ()), names)
+            return observe(result, map(cut.io_map.map_feed, feeds or ()), names)
 
-        moved = self._moved(graph, kept, samples[0], (result, cut.map_feed(samples[0])))
-        scales = calibrate(graph, placement, kept, moved, measure if feeds else None)
+        moved = self._moved(graph, kept, samples[0], (result, cut.io_map.map_feed(samples[0])))
+        scales = calibrate(graph, placement, kept, moved, measure if feeds else None, version)
         if not scales.values and (kept_in_half := next((k for k in scales.fp16 if k.reason == UNBOUNDED), None)):
             raise InputError(
                 f"--int8 found no scale: {kept_in_half.tensors[0]!r} is not finite in FP16. Check --load-inputs."
@@ -142,11 +142,11 @@ class Int8:
             exact, narrow = open_runner(self.reference), open_runner(rounded)
             outputs = emulate.output_errors(
                 exact.infer,
-                lambda feed: cut.map_outputs(feed, narrow.infer(rounding.widen(cut.map_feed(feed)))),
+                lambda feed: cut.io_map.map_outputs(feed, narrow.infer(rounding.widen(cut.io_map.map_feed(feed)))),
                 open_runner(self.quantised).infer if self.quantised else None,
                 samples,
             )
-            layers = emulate.worst_layers(cut.graph, scales.values, result, rounded, cut.map_feed(samples[0]))
+            layers = emulate.worst_layers(cut.graph, scales.values, result, rounded, cut.io_map.map_feed(samples[0]))
         except RunError as error:
             self.notices.append(f"INT8 was not emulated, since the model does not run on the CPU: {error}")
             return None

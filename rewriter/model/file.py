@@ -41,6 +41,7 @@ class Model:
     file: ModelFile
     static: bool = False  # prepared for DLA
     notices: list[str] = field(default_factory=list)
+    pinned: bool = False  # its inputs have other shapes than the file declares
 
     def with_graph(self, graph: Graph) -> Model:
         return replace(self, graph=graph)

@@ -41,31 +41,19 @@ def prepare(
     With `keep_functions`, a call of one of the model's functions stays one node, with the body in its `members`.
     """
     proto = file.proto
-    reader = Reader(versions(proto.opset_import), lambda tensor: Weight(tensor, file.folder))
-    try:
-        graph = reader.graph(proto.graph)
-    except Decline as error:
-        raise InputError(f"{error}, which is the limit; store it as a dense tensor in external data") from error
+    graph, simplifier = _read(file, registry or Registry())
     _mark_main_weights(graph)
 
     declared = [tensor.shape for tensor in graph.inputs]
     notices = [*file.notices, *_default_notices(proto), *shapes.pin(graph, input_shapes, static=static)]
     pinned = declared != [tensor.shape for tensor in graph.inputs]
 
-    functions = functions_of(proto)
     namesakes = Counter(function.name for function in proto.functions)
-
-    def body_of(node: Node) -> Graph | None:
-        function = functions.get(callee(node.source)) if functions and node.source else None
-        return None if function is None else function_body(function, node, reader)
 
     def keeps_call(node: Node) -> bool:
         return keep_functions and namesakes[node.op] == 1  # TensorRT tells functions apart by their names alone
 
-    foreign = partial(_infer_by_rewriting, registry or Registry())
-    simplifier = Simplifier(
-        frugal=not static, strict=True, body_of=body_of, keeps_call=keeps_call, infer_foreign=foreign
-    )
+    simplifier = replace(simplifier, frugal=not static, strict=True, keeps_call=keeps_call)
     try:
         graph = simplifier.graph(graph)
     except InvalidNodeError as error:
@@ -82,7 +70,36 @@ def prepare(
             if tensor.info is not None and tensor.info.name:
                 tensor.info = value_info(tensor, refresh=True)
     assign_names(graph)
-    return Model(graph, reader.opsets.get("", OPSET), file, static, notices)
+    return Model(graph, versions(proto.opset_import).get("", OPSET), file, static, notices, pinned)
+
+
+def as_stored(file: ModelFile, registry: Registry) -> Graph:
+    """The graph as TensorRT's parser meets it: with its declared inputs and all its nodes, none of them folded."""
+    graph, simplifier = _read(file, registry)
+    graph = replace(simplifier, frugal=True, keeps_nodes=True).graph(graph)
+    pending = list(graph.walk())
+    while pending:
+        node = pending.pop()
+        pending += Graph(list(node.members), [], []).walk()
+        for tensor in node.writes:
+            tensor.data = None
+    return graph
+
+
+def _read(file: ModelFile, registry: Registry) -> tuple[Graph, Simplifier]:
+    """The file's graph, and a simplifier that knows its functions."""
+    reader = Reader(versions(file.proto.opset_import), lambda tensor: Weight(tensor, file.folder))
+    try:
+        graph = reader.graph(file.proto.graph)
+    except Decline as error:
+        raise InputError(f"{error}, which is the limit; store it as a dense tensor in external data") from error
+    functions = functions_of(file.proto)
+
+    def body_of(node: Node) -> Graph | None:
+        function = functions.get(callee(node.source)) if functions and node.source else None
+        return None if function is None else function_body(function, node, reader)
+
+    return graph, Simplifier(body_of=body_of, infer_foreign=partial(_infer_by_rewriting, registry))
 
 
 def _mark_main_weights(graph: Graph) -> None:

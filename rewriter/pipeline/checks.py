@@ -2,14 +2,20 @@
 
 from dataclasses import replace
 
+from rewriter.int8.emulate import tolerance_of
 from rewriter.model.file import ModelFile
 from rewriter.options import Options
 from rewriter.phrases import counted
+from rewriter.pipeline.board import Finished
 from rewriter.pipeline.plan import Plan, progress
 from rewriter.report import wording
 from rewriter.results.report import Report
 from rewriter.results.verification import Build, Comparison
+from rewriter.runtime.generation import Generator
 from rewriter.runtime.runners import require_backends
+from rewriter.targets.engine_spec import EngineSpec
+from rewriter.trtexec.kit import KitCase, case_of
+from rewriter.verify.trial import ENGINE_BACKENDS, Samples
 
 
 def require_tools(options: Options) -> None:
@@ -21,38 +27,54 @@ def require_tools(options: Options) -> None:
         require_tensorrt()
 
 
-def verification(plan: Plan, result: ModelFile) -> Comparison:
+def verification(plan: Plan, result: ModelFile, done: Finished) -> Comparison:
     from rewriter.verify.verification import verify
 
     progress("Verifying")
+    pair, tolerance = plan.pair(result), None
+    if done.int8 and set(plan.options.backends) & set(ENGINE_BACKENDS):
+        tolerance = tolerance_of(pair, done.int8.scales, kit_case(plan, result, done).feeds)
     return verify(
-        plan.board.reference(plan.original),
+        pair.truth,
         result,
         feeds=plan.feeds,
         input_shapes=plan.input_shapes,
         backends=plan.options.backends,
         fp16=wording.is_dla(plan.report) or plan.options.fp16,
         graphs=(plan.prepared.graph, plan.model.graph),
-        map_feed=plan.board.map_feed,
-        map_outputs=plan.board.map_outputs,
+        map_feed=pair.map_feed,
+        map_outputs=pair.map_outputs,
+        engine=done.engine,
+        engine_tolerance=tolerance,
     )
 
 
-def build(plan: Plan, file: ModelFile) -> Build:
+def kit_case(plan: Plan, result: ModelFile, done: Finished) -> KitCase:
+    """Exactly this result, with exactly its build."""
+    pair = plan.pair(result)
+    samples = Samples(Generator(pair.truth.proto, 0, plan.input_shapes), plan.feeds)
+    target = plan.report.target if wording.is_dla(plan.report) else None
+    return replace(case_of(pair, samples, done.engine), exact=True, target=target, io_map=plan.board.io_map)
+
+
+def build(plan: Plan, file: ModelFile, engine: EngineSpec) -> Build:
     from rewriter.runtime.build import build
 
     progress("Building with TensorRT")
     shapes = {} if plan.options.dla_io else plan.input_shapes
-    return build(file, shapes, dla=wording.is_dla(plan.report))
+    return build(file, shapes, engine)
 
 
-def judged(report: Report, strict: bool) -> Report:
+def judged(report: Report, strict: bool, fallback: str = "") -> Report:
+    """`fallback` says why a model that is meant to build without GPU fallback will not."""
     failures = {}
     if report.kind == "check" and report.before.refused_layers:
         failures["placement"] = f"As it is, the model {wording.outlook(report, report.before)}."
     if strict and (left := sum(len(group.nodes) for group in report.left)):
         where = "left on the GPU" if wording.is_dla(report) else "that TensorRT is not known to take"
         failures["placement"] = f"--strict: {counted(left, 'layer')} {where}."
+    elif strict and fallback:
+        failures["placement"] = f"--strict: it needs GPU fallback, since {fallback}."
     comparison = report.verification
     if comparison and comparison.status == "failed":
         failures["verification"] = comparison.summary

@@ -16,6 +16,7 @@ from rewriter.model.load import ModelSource, load
 from rewriter.model.prepare import prepare
 from rewriter.options import Options
 from rewriter.own_operators import registry_with, with_references
+from rewriter.pipeline import assess
 from rewriter.pipeline.board import Board
 from rewriter.report import findings, notices
 from rewriter.results.report import Report
@@ -24,8 +25,9 @@ from rewriter.runtime.feeds import Feed
 from rewriter.runtime.inputs import load_inputs
 from rewriter.runtime.ranges import observe
 from rewriter.targets.dla import DlaTarget
-from rewriter.targets.placement import Placement, place
-from rewriter.targets.select import Target, select_target
+from rewriter.targets.placement import Placement
+from rewriter.targets.select import select_target
+from rewriter.verify.pair import Pair
 
 progress = logging.getLogger("rewriter").info
 
@@ -43,6 +45,11 @@ class Plan:
     placement: Placement | None  # for a DLA target
     board: Board
     report: Report
+
+    def pair(self, result: ModelFile) -> Pair:
+        """The result beside what it must equal."""
+        truth, io_map = probe.resized(self.board.reference(self.original), self.input_shapes), self.board.io_map
+        return Pair(truth, result, io_map.map_feed, io_map.map_outputs) if io_map else Pair(truth, result)
 
 
 def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"]) -> Plan:
@@ -69,8 +76,7 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
     only, skip = selection.narrowing(options.only, options.skip, original.proto, prepared.graph, registry)
     shapes = {**options.input_shapes, **{x.name: x.dims for x in prepared.graph.inputs if x.is_static}}
     feeds = None if options.load_inputs is None else load_inputs(options.load_inputs, original, shapes)
-    as_it_is = target.for_file(prepared.opset) if isinstance(target, DlaTarget) else target
-    before = _assess(prepared.graph, as_it_is, pin=False)
+    before = assess.as_it_is(prepared, target, registry)
     prepared = board.before_rewrite(prepared, has_inputs=bool(feeds))
     observed = _observe(prepared.graph, board.reference(original), feeds) if feeds and is_dla else set()
 
@@ -78,7 +84,7 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
     policy = Policy(registry, options.exact, options.all_dla, only, skip)
     outcome = run(prepared.graph, target, policy, target.opset_for(prepared.opset))
     model = board.after_rewrite(prepared.with_graph(outcome.graph))
-    after = _assess(model.graph, target, pin=True)
+    after = assess.as_rewritten(model.graph, target)
     forms = findings.rewritten_forms(prepared.graph, outcome.graph, policy) if is_dla else {}
     rewrites = findings.rewrites(before, after, forms)
     report = Report(
@@ -103,12 +109,6 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
         ),
     )
     return Plan(options, original, prepared, model, shapes, feeds, after.placement, board, report)
-
-
-def _assess(graph: Graph, target: Target, pin: bool) -> findings.Assessment:
-    if isinstance(target, DlaTarget):
-        return findings.assess_dla(place(graph, target, pin))
-    return findings.assess_parser(target.verdicts(graph))
 
 
 def _observe(graph: Graph, original: ModelFile, feeds: Sequence[Feed]) -> set[str]:

@@ -1,10 +1,13 @@
 """A whole run: plan, finish, check, report and save."""
 
+import contextlib
+import os
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from rewriter.errors import CheckError
 from rewriter.model.export import to_proto
+from rewriter.model.file import ModelFile
 from rewriter.model.load import ModelSource
 from rewriter.model.save import check_writable, data_path, refuse_reuse, save
 from rewriter.model.weights import self_contained
@@ -13,6 +16,11 @@ from rewriter.pipeline import checks
 from rewriter.pipeline.plan import plan, progress
 from rewriter.report.files import rendered, report_paths, write_reports
 from rewriter.results.report import Report
+from rewriter.targets import engine_spec
+from rewriter.targets.engine_spec import EngineSpec
+from rewriter.targets.placement import fallback_reason
+from rewriter.trtexec import command
+from rewriter.trtexec.kit import require_empty, writing_kit
 
 
 def run_rewrite(source: ModelSource, output: StrPath | None, options: Options) -> Report:
@@ -20,35 +28,51 @@ def run_rewrite(source: ModelSource, output: StrPath | None, options: Options) -
     if output is not None:
         refuse_reuse("OUT", output, options.files_read)
         check_writable(output)
+    if options.kit is not None:
+        require_empty(Path(options.kit))
     checks.require_tools(options)
 
     planned = plan(source, options, "rewrite")
     result = to_proto(planned.model)
     done = planned.board.finish(result, planned.placement, planned.feeds, output)
+    path = PurePath("model.onnx" if output is None else output)
     report = replace(
         planned.report,
         notices=tuple(dict.fromkeys((*planned.report.notices, *done.notices))),
-        trtexec=done.trtexec,
+        trtexec=command.command_line(path, done.engine),
         set_device_type=done.set_device_type,
         dla_io=done.dla_io,
         int8=done.int8,
-        verification=checks.verification(planned, result) if options.verify else None,
-        build=checks.build(planned, result) if options.build else None,
+        verification=checks.verification(planned, result, done) if options.verify else None,
+        build=checks.build(planned, result, done.engine) if options.build else None,
     )
-    report = checks.judged(report, options.strict)
+    fallback = fallback_reason(planned.model.graph, planned.placement) if planned.placement and options.dla_io else ""
+    report = checks.judged(report, options.strict, fallback)
     if not report.passed:
         write_reports(report, reports)
         raise CheckError(report)
 
-    if output is None:
-        write_reports(report, reports)
-        return replace(report, model=self_contained(result))
+    with contextlib.ExitStack() as stack:
+        if options.kit is not None:
+            stack.enter_context(writing_kit(Path(options.kit), [checks.kit_case(planned, result, done)]))
+            report = replace(report, kit=str(options.kit))
+        if output is None:
+            write_reports(report, reports)
+            return replace(report, model=self_contained(result))
+        return _saved(report, result, output, done.engine, reports)
+
+
+def _saved(report: Report, result: ModelFile, output: StrPath, engine: EngineSpec, reports: list[Path]) -> Report:
+    """Writes the model and all that goes with it, or nothing."""
     progress("Writing")
-    weights = data_path(result, Path(output))
+    weights, path = data_path(result, Path(output)), Path(output)
     report = replace(report, output=str(output))
     report = replace(report, weights=str(weights)) if weights else replace(report, model=result.proto)
-    cache = {Path(done.int8.cache): done.int8.text.encode()} if done.int8 and done.int8.cache else {}
-    save(result, output, companions=cache | rendered(report, reports))
+    files = {Path(command.beside(path, ".cache")): engine.cache.encode()} if engine.cache else {}
+    if command.is_long(report.trtexec or ""):
+        script = Path(command.beside(path, ".build.sh"))
+        files[script], report = os.fsencode(command.script(path, engine)), replace(report, script=str(script))
+    save(result, output, companions=files | rendered(report, reports))
     return report
 
 
@@ -56,7 +80,10 @@ def run_check(source: ModelSource, options: Options) -> Report:
     reports = report_paths(options.reports, spare=(source, *options.files_read))
     checks.require_tools(options)
     planned = plan(source, options, "check")
-    built = checks.build(planned, planned.original) if options.build else None
+    built = None
+    if options.build:
+        engine = engine_spec.for_file(planned.original, planned.board.target, planned.input_shapes)
+        built = checks.build(planned, planned.original, replace(engine, pinned=()))
     report = checks.judged(replace(planned.report, build=built), strict=False)
     write_reports(report, reports)
     return report

@@ -23,7 +23,7 @@ def _observations(report: LogReport) -> Iterator[Row]:
     yield "Observed", "", f"{_count(observed.gpu_layers, 'GPU layer')}, {_count(observed.loadables, 'loadable')}"
     if observed.on_dla:
         yield "On DLA", "green", sample([layer.name for layer in observed.on_dla])
-    for line in _by_reason(observed.on_gpu):
+    for line in _by_reason(observed.on_gpu if observed.dla_requested else ()):
         yield "On the GPU", "yellow", line
     if observed.gpu_layers is None:
         for line in _by_reason(observed.warned):
@@ -40,6 +40,8 @@ def _comparison(report: LogReport) -> Iterator[Row]:
     figures = {"GPU layer": predicted.gpu_layers, "edge layer": predicted.edge_layers, "loadable": predicted.loadables}
     counts = ", ".join(counted(number, noun) for noun, number in figures.items())
     yield "Predicted", "", f"{counts}, for {predicted.target} with TensorRT {predicted.trt_version}"
+    if not report.observed.dla_requested:
+        return
     right = report.compared - len(report.mismatches)
     yield "Right", "green", f"{right:,} of the {counted(report.compared, 'node')} whose device the log shows"
     groups: dict[tuple[str, str, str, str], list[str]] = {}

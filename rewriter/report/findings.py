@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from operators.ir import Graph, Node, Tensor
 from operators.registry import Registry
@@ -28,17 +28,23 @@ def assess_dla(placement: Placement) -> Assessment:
     pinned = set(placement.pinned)
     layers = {}
     for node, device in placement.device.items():
-        verdict = Verdict("taken", placement.pin_reasons[node]) if node in pinned else placement.verdicts[node]
+        verdict = (
+            Verdict("taken", f"DLA takes it, but it would be {placement.pin_reasons[node]}")
+            if node in pinned
+            else placement.verdicts[node]
+        )
         layers[node] = _layer(node, verdict, device, loadable.get(node))
     prediction = Prediction(
         layers=sum(layer.device != "constant" for layer in layers.values()),
         gpu_layers=placement.gpu_layers,
         edge_layers=placement.edge_layers,
         refused_layers=placement.gpu_layers - len(pinned),
+        unparsed_layers=len(placement.unparsed),
         loadables=len(placement.loadables),
         doubtful=placement.doubtful,
         macs=placement.macs,
         pinned=tuple(map(layer_name, placement.pinned)),
+        constant_layers=tuple(node.label for node in placement.constant_layers),
         nodes=tuple(layers.values()),
     )
     return Assessment(prediction, layers, placement)
@@ -51,6 +57,7 @@ def assess_parser(verdicts: Mapping[Node, Verdict]) -> Assessment:
         gpu_layers=len(layers),
         edge_layers=0,
         refused_layers=sum(layer.verdict != "taken" for layer in layers.values()),
+        unparsed_layers=sum(layer.verdict == "refused" for layer in layers.values()),
         loadables=0,
         doubtful=0,
         macs=sum(layer.macs for layer in layers.values()),
@@ -58,6 +65,17 @@ def assess_parser(verdicts: Mapping[Node, Verdict]) -> Assessment:
         nodes=tuple(layers.values()),
     )
     return Assessment(prediction, layers)
+
+
+def with_folded(assessment: Assessment, refused: Mapping[Node, Verdict]) -> Assessment:
+    """Adds the nodes of the file that preparing it removed, and that the parser would stop at."""
+    added = {node: _layer(node, verdict, "gpu", None) for node, verdict in refused.items()}
+    old, count = assessment.prediction, len(added)
+    counts = {
+        name: getattr(old, name) + count for name in ("layers", "gpu_layers", "refused_layers", "unparsed_layers")
+    }
+    prediction = replace(old, nodes=(*old.nodes, *added.values()), **counts)
+    return replace(assessment, prediction=prediction, layers=assessment.layers | added)
 
 
 def _layer(node: Node, verdict: Verdict, device: Device, loadable: int | None) -> Layer:

@@ -15,8 +15,7 @@ def of_target(target: DlaTarget | TensorRtTarget, graph: Graph, after: Assessmen
     if isinstance(target, TensorRtTarget):
         yield from target.notices(graph)
         return
-    on_gpu = (node for node, layer in after.layers.items() if layer.device != "dla")
-    if refused := [node.label for node in on_gpu if target.parser.verdict(node).status == "refused"]:
+    if refused := [node.label for node in after.placement.unparsed] if after.placement else []:
         yield f"TensorRT {target.version} is not expected to parse {sample(refused)}, not even for the GPU."
     yield from target.notices
     yield from target.parser.notices(graph)

@@ -1,5 +1,6 @@
 """The summary of a rewrite, which fits one screen, and the plan that `check` shows."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 
@@ -32,7 +33,10 @@ def show_rewrite(report: Report, retry: str | None = None) -> None:
     if report.passed:
         show_line(out, f"Wrote {report.output}, which {wording.outlook(report, report.after)}.", "bold green")
         needed = " and ".join(filter(None, (report.weights, report.int8.cache if report.int8 else None)))
-        _show_command(out, f"Build it on the board{f', beside {needed}' if needed else ''}:", report.trtexec)
+        if report.kit:
+            show_line(out, f"To test it, run {report.kit}/run.sh on the board, and `onnx-rewrite kit compare` here.")
+        build = shlex.join(["sh", report.script]) if report.script else report.trtexec
+        _show_command(out, f"Build it on the board{f', beside {needed}' if needed else ''}:", build)
     else:
         show_line(out, "No model was written.", "bold red")
         _show_command(out, "To leave the nodes at fault as they are:", retry)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from rewriter.phrases import by_count, counted
 from rewriter.results.report import Approximation, Leftover, Prediction, Report, Rewrite
 from rewriter.targets.chips import CHIPS
+from rewriter.targets.version import Version
 
 _DEVICES = {name: f"{chip.title}'s DLA" for name, chip in CHIPS.items()}
 
@@ -42,13 +43,14 @@ def magnitude(number: int) -> str:
 
 def outlook(report: Report, prediction: Prediction) -> str:
     """Where a model is expected to run, as a phrase."""
+    if refused := prediction.unparsed_layers if is_dla(report) else prediction.refused_layers:
+        return f"has {counted(refused, 'layer')} that TensorRT {report.trt_version} is not expected to take"
     if not is_dla(report):
-        refused = prediction.refused_layers
-        if refused:
-            return f"has {counted(refused, 'layer')} that TensorRT {report.trt_version} is not expected to take"
         return f"is expected to parse in TensorRT {report.trt_version}"
     if not prediction.loadables:
         return "has no layer that is expected to run on DLA"
+    if not Version.parse(report.trt_version).has_dla:
+        return f"suits DLA, but TensorRT {report.trt_version} is documented to have none"
     pieces = f"is expected to run on DLA in {counted(prediction.loadables, 'loadable')}"
     return f"{pieces}, with {counted(prediction.gpu_layers, 'layer')} on the GPU" if prediction.gpu_layers else pieces
 

@@ -41,10 +41,12 @@ class Prediction:
     gpu_layers: int  # edge layers are not counted
     edge_layers: int
     refused_layers: int  # what DLA leaves to the GPU or, for the tensorrt target, what the parser refuses or misreads
+    unparsed_layers: int = 0  # of those, what the parser or the builder refuses or misreads, even for the GPU
     loadables: int
     doubtful: int  # layers of tier C
     macs: int
     pinned: tuple[str, ...]  # DLA would take them, but the trtexec command keeps them on the GPU
+    constant_layers: tuple[str, ...] = ()  # on DLA, with a constant operand, which builds only with GPU fallback
     nodes: tuple[Layer, ...] = field(repr=False)
 
 
@@ -104,6 +106,8 @@ class Report:
     verification: Comparison | None = None
     build: Build | None = None
     trtexec: str | None = None
+    script: str | None = None  # the file beside `output` that holds the command, if that is long
+    kit: str | None = None  # the folder that tests this result on a board
     set_device_type: tuple[str, ...] = ()  # layers that are better on the GPU, and that trtexec cannot pin
     dla_io: Interface | None = None
     int8: Calibration | None = None

@@ -7,20 +7,25 @@ from rewriter.results.verification import Build
 from rewriter.runtime import engine
 from rewriter.runtime.feeds import Feed, InputShapes
 from rewriter.runtime.generation import Generator
+from rewriter.targets.engine_spec import EngineSpec
 
 
 def require_tensorrt() -> None:
     engine.tensorrt()
 
 
-def build(file: ModelFile, input_shapes: InputShapes | None = None, *, dla: bool = False) -> Build:
-    """Open dimensions get a profile, from `input_shapes` or a guess. `dla` counts only on a machine that has one."""
-    on_dla = dla and engine.dla_cores() > 0
-    device = " for DLA" if on_dla else " for the GPU, having no DLA" if dla else ""
+def build(file: ModelFile, input_shapes: InputShapes | None = None, spec: EngineSpec | None = None) -> Build:
+    """Open dimensions get a profile, from `input_shapes` or a guess. The summary says what of `spec` did not apply."""
+    device = ""
+    if spec and spec.dla_core is not None and engine.dla_cores():
+        device = " for DLA, as the command would"
+    elif spec and spec.dla_core is not None:
+        spec, device = engine.on_the_gpu(spec), " for the GPU, having no DLA"
+        device += ", and without the cache" * bool(spec.cache and engine.is_rtx())
     failures = []
     for feed in _profiles(Generator(file.proto, 0, input_shapes or {})):
         try:
-            engine.build_engine(file, feed, dla=on_dla)
+            engine.build_engine(file, feed, spec)
         except engine.BuildError as error:
             failures.append(error)
             if error.stage == "parser":

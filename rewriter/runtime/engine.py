@@ -7,6 +7,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,13 @@ from rewriter.model.file import ModelFile
 from rewriter.results.verification import BuildProblem
 from rewriter.runtime import probe
 from rewriter.runtime.backend import LoadError, one_line, quiet_polygraphy, serialized
+from rewriter.runtime.engine_config import FormattedRunner, configure, unknown_layers
 from rewriter.runtime.feeds import Feed, Outputs, is_float
+from rewriter.targets import engine_spec
+from rewriter.targets.chips import ORIN
+from rewriter.targets.dla import DlaTarget
+from rewriter.targets.engine_spec import EngineSpec
+from rewriter.targets.version import Version
 
 
 class BuildError(LoadError):
@@ -77,8 +84,16 @@ def require_device(*, dla: bool) -> None:
         raise InputError("backend tensorrt is not available: running an engine needs an NVIDIA GPU and CUDA") from error
 
 
-def build_engine(file: ModelFile, feed: Feed, *, dla: bool) -> Any:
-    """The serialized engine, with a profile that fits just this feed. Raises BuildError."""
+def on_the_gpu(spec: EngineSpec) -> EngineSpec:
+    """What is left of a description on a machine without DLA."""
+    return replace(spec, dla_core=None, inputs=(), outputs=())
+
+
+def build_engine(file: ModelFile, feed: Feed, spec: EngineSpec | None = None) -> Any:
+    """The serialized engine, with a profile that fits just this feed. Raises BuildError.
+
+    TensorRT-RTX has no DLA and takes its precision from the graph, so it only checks the names in the description.
+    """
     trt = tensorrt()
     from polygraphy.backend.trt import CreateConfig, Profile, create_network, engine_bytes_from_network, get_trt_logger
     from polygraphy.exception import PolygraphyException
@@ -99,8 +114,11 @@ def build_engine(file: ModelFile, feed: Feed, *, dla: bool) -> Any:
             value = feed[tensor.name]
             fixed = tuple(np.ravel(value).tolist()) if tensor.is_shape_tensor else np.shape(value)
             profile.add(tensor.name, fixed, fixed, fixed)
-        typed = int(trt.__version__.split(".")[0]) >= 11  # from 11 on, precision comes from the graph
-        config = CreateConfig(profiles=[profile], use_dla=dla, allow_gpu_fallback=dla, fp16=dla and not typed)
+        if spec and (unknown := unknown_layers(network, spec)):
+            raise BuildError("parser", [BuildProblem(f"the command names a layer {unknown[0]!r} that it did not make")])
+        config = CreateConfig(profiles=[profile])(builder, network)
+        if spec and not is_rtx():
+            configure(trt, network, config, spec)
         try:
             return engine_bytes_from_network((builder, network, parser), config)
         except PolygraphyException as error:
@@ -110,8 +128,10 @@ def build_engine(file: ModelFile, feed: Feed, *, dla: bool) -> Any:
 class EngineRunner:
     """Polygraphy's TrtRunner, on an engine built for each new set of input shapes."""
 
-    def __init__(self, file: ModelFile, *, dla: bool) -> None:
+    def __init__(self, file: ModelFile, spec: EngineSpec | None, *, dla: bool) -> None:
+        """Without a description, DLA gets that of a plain rewrite, and the GPU computes in the graph's types."""
         self.file, self.dla = file, dla
+        self.spec = on_the_gpu(spec) if spec and not dla else spec
         self.is_active = False
         self.runner: Any = None
         self.key: object = None
@@ -126,8 +146,6 @@ class EngineRunner:
         self.runner = self.key = None
 
     def infer(self, feed: Feed, check_inputs: bool) -> Outputs:
-        from polygraphy.datatype import DataType
-
         # A short integer input may be a shape, whose values are part of the profile.
         key = [
             (v.shape, v.tobytes() if v.ndim < 2 and v.size <= 8 and not is_float(v) else None) for v in feed.values()
@@ -136,12 +154,7 @@ class EngineRunner:
             if key != self.key:
                 self.deactivate()
                 self.runner, self.key = self.start(feed), key
-            # TensorRT narrows DOUBLE, and before version 10 INT64, at the interface too.
-            bindings = self.runner.get_input_metadata(use_numpy_dtypes=False).items()
-            narrowed = {
-                name: feed[name].astype(DataType.to_dtype(meta.dtype, "numpy"), order="C") for name, meta in bindings
-            }
-            outputs = self.runner.infer(narrowed, check_inputs=check_inputs)
+            outputs = self.runner.infer(feed) if isinstance(self.runner, FormattedRunner) else self._plainly(feed)
         declared = {value.name: value.type.tensor_type.elem_type for value in self.file.proto.graph.output}
         return {
             name: np.array(outputs[name], helper.tensor_dtype_to_np_dtype(kind) if kind else None)  # buffers are reused
@@ -149,12 +162,28 @@ class EngineRunner:
             if name in outputs
         }
 
+    def _plainly(self, feed: Feed) -> Any:
+        from polygraphy.datatype import DataType
+
+        # TensorRT narrows DOUBLE, and before version 10 INT64, at the interface too.
+        bindings = self.runner.get_input_metadata(use_numpy_dtypes=False).items()
+        narrowed = {
+            name: feed[name].astype(DataType.to_dtype(meta.dtype, "numpy"), order="C") for name, meta in bindings
+        }
+        return self.runner.infer(narrowed, check_inputs=False)
+
     def start(self, feed: Feed) -> Any:
         from polygraphy.backend.trt import TrtRunner, engine_from_bytes
 
-        engine = engine_from_bytes(build_engine(self.file, feed, dla=self.dla))
+        spec = self.spec
+        if self.dla and spec is None:
+            target = DlaTarget(ORIN, Version(*map(int, tensorrt().__version__.split(".")[:3])))
+            spec = engine_spec.for_file(self.file, target, {name: np.shape(value) for name, value in feed.items()})
+        engine = engine_from_bytes(build_engine(self.file, feed, spec))
         if self.dla and not _uses_dla(engine):
             raise InputError("backend dla fell back to the GPU for the whole model: rewrite it for DLA first")
+        if spec and spec.inputs:
+            return FormattedRunner(engine, spec)
         runner = TrtRunner(engine, name="dla" if self.dla else "tensorrt")
         runner.activate()
         return runner

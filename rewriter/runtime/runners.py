@@ -25,6 +25,7 @@ from rewriter.runtime import probe, rounding
 from rewriter.runtime.backend import LoadError, RunError, one_line, serialized
 from rewriter.runtime.feeds import Feed, Outputs
 from rewriter.runtime.staged import StagedRunner
+from rewriter.targets.engine_spec import EngineSpec
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # ONNX Runtime keeps the arithmetic on shapes on the CPU by design.
@@ -40,13 +41,13 @@ OLDEST_IR_LIMIT = 10  # every ONNX Runtime that we support loads it
 class Runner:
     """A model on a backend. Unlike Polygraphy's Comparator, it never bends a feed to fit."""
 
-    def __init__(self, file: ModelFile, backend: str) -> None:
+    def __init__(self, file: ModelFile, backend: str, engine: EngineSpec | None = None) -> None:
         self.backend = backend
         self.inputs = [value.name for value in probe.free_inputs(file.proto)]
         self.widened = backend == "fp16"
         self.narrow = _half_outputs(file.proto) if self.widened else []
         try:
-            self.runner = _polygraphy_runner(file, backend)
+            self.runner = _polygraphy_runner(file, backend, engine)
             self.runner.activate()
         except InputError:
             raise
@@ -77,10 +78,10 @@ class Runner:
             self.runner.deactivate()
 
 
-def open_runner(file: ModelFile, backend: str | None = None) -> Runner:
+def open_runner(file: ModelFile, backend: str | None = None, engine: EngineSpec | None = None) -> Runner:
     """The model on a backend. By default that is ONNX Runtime's CPU, or ONNX's interpreter for what it lacks."""
     if backend:
-        return Runner(file, backend)
+        return Runner(file, backend, engine)
     try:
         return Runner(file, "ort-cpu")
     except LoadError as error:
@@ -112,11 +113,11 @@ def _half_outputs(model: ModelProto) -> list[tuple[str, np.dtype[Any]]]:
     return [(name, helper.tensor_dtype_to_np_dtype(kind)) for name, kind in kinds.items() if kind in rounding.NARROW]
 
 
-def _polygraphy_runner(file: ModelFile, backend: str) -> Any:
+def _polygraphy_runner(file: ModelFile, backend: str, engine: EngineSpec | None) -> Any:
     if backend in ("tensorrt", "dla"):
         from rewriter.runtime.engine import EngineRunner
 
-        return EngineRunner(file, dla=backend == "dla")
+        return EngineRunner(file, engine, dla=backend == "dla")
     if backend == "fp16":
         file, backend = rounding.stored(file, rounding.half_activation, rounding.half_weight), "ort-cpu"
     if file.host_operators and any(map(file.host_operator, probe.inlined(file).proto.graph.node)):

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
-from operators.ir import Decline, Graph, Node
+from operators.ir import Decline, Graph, Node, require
 from operators.ir.kinds import CUTS
 from rewriter.targets.chips import CHIPS
-from rewriter.targets.dla_rules import RULES, judge
-from rewriter.targets.tensorrt import TensorRtTarget
+from rewriter.targets.dla_rules import RULES, has_constant_layer, has_plain_bounds, judge
+from rewriter.targets.tensorrt import TensorRtTarget, Uses
 from rewriter.targets.verdict import Verdict
 from rewriter.targets.version import Version
 
 _LOWEST_OPSET, _HIGHEST_OPSET = 13, 17
 _TAKEN = {tier: Verdict("taken", tier=tier) for tier in ("A", "B", "C")}
-_QUANTISED = Verdict(
+_SLICE_INPUTS_SINCE = 10  # before this opset, the bounds are attributes
+_WITH_CONSTANT = Verdict("taken", tier="C", constant_layer=True)
+QUANTISED = Verdict(
     "refused", "DLA does not take Q/DQ nodes", "--int8 removes them and writes their scales to a calibration cache"
 )
 _PRODUCT = Verdict("refused", "its second operand is computed at run time")
@@ -25,7 +27,7 @@ _BESIDE_SLICE = Verdict("refused", "before TensorRT 10, DLA takes no Reshape dir
 class DlaTarget:
     """Says which nodes are expected to run on DLA. The others must still pass `parser`, to run on the GPU."""
 
-    def __init__(self, name: str, version: Version, file_opset: int = _LOWEST_OPSET) -> None:
+    def __init__(self, name: str, version: Version, file_opset: int | None = None) -> None:
         self.name = name
         self.version = version
         self.file_opset = file_opset
@@ -46,13 +48,24 @@ class DlaTarget:
         """Where the rules are assumed, not known."""
         if (last := self.chip.last_version) and self.version.major > last.major:
             return [f"{self.chip.title} stops at TensorRT {last}; its limits are assumed for {self.version}."]
-        if self.version >= Version(10, 4, 0):
-            release = "11.4.1" if self.version == Version(11, 4, 0) else self.version  # 11.4.0 has no Jetson build
-            return [f"DLA's limits under TensorRT {release} are not known to us, so the rules of 10.3 were used."]
-        return []
+        if not self.has_dla:
+            return [
+                f"NVIDIA documents no DLA in TensorRT 10.8 to 10.16, which includes JetPack 7.2's, so expect all of "
+                f"the model on the GPU under {self.version}. For DLA use JetPack 6.2, or 7.2.2 on AGX Orin."
+            ]
+        assumed = "DLA's limits there are not known to us, so the rules of 10.3 were used."
+        if self.version >= Version(11):
+            return [f"NVIDIA documents DLA in TensorRT 11.4.1 only for AGX Orin, not Orin NX or DRIVE. {assumed}"]
+        return (
+            [f"TensorRT {self.version} is newer than JetPack 6's. {assumed}"] if self.version >= Version(10, 4) else []
+        )
+
+    @property
+    def has_dla(self) -> bool:
+        return self.version.has_dla
 
     def for_file(self, opset: int) -> DlaTarget:
-        """This target, to judge a file as it is: preparing it raised an older opset, which TensorRT would still see."""
+        """This target, to judge a file as it is: TensorRT sees its own opset, and the nodes that preparing folded."""
         return DlaTarget(self.name, self.version, opset)
 
     def opset_for(self, model_opset: int) -> int:
@@ -61,28 +74,41 @@ class DlaTarget:
     def verdict(self, node: Node) -> Verdict:
         """Whether DLA takes the node, whatever its neighbours are."""
         if node.is_op("QuantizeLinear", "DequantizeLinear"):
-            return _QUANTISED
+            return QUANTISED
         if node.is_op("Gemm", "MatMul"):
             return _PRODUCT_WITH_WEIGHTS if node.inputs[1].is_constant else _PRODUCT
         if node.domain or node.op not in RULES:
             return Verdict("refused", "DLA has no such layer")
-        if node.op == "Softmax" and min(node.opset, self.file_opset) < _LOWEST_OPSET:
+        if node.op == "Softmax" and min(node.opset, self.file_opset or node.opset) < _LOWEST_OPSET:
             return Verdict("refused", f"before opset {_LOWEST_OPSET} it flattens its input to rank 2")
         if node not in self._taken:
             try:
-                self._taken[node] = _TAKEN[judge(node, self.limits)]
+                tier = judge(node, self.limits)
+                self._check_helper_layers(node)
+                self._taken[node] = _WITH_CONSTANT if has_constant_layer(node) else _TAKEN[tier]
             except Decline as refusal:
                 return Verdict("refused", str(refusal), kind=type(refusal))
         return self._taken[node]
+
+    def _check_helper_layers(self, node: Node) -> None:
+        """DLA is asked about each layer that the parser makes, and takes none that computes on constants or shapes."""
+        if self.file_opset is not None and not has_constant_layer(node):
+            require(not any(x.folded for x in node.inputs), "other layers compute its weights or parameters")
+        if (
+            node.op == "Slice"
+            and self.version >= Version(10)
+            and (self.file_opset or node.opset) >= _SLICE_INPUTS_SINCE
+        ):
+            require(has_plain_bounds(node), "its bounds are not INT32, so the parser adds layers that DLA refuses")
 
     def verdicts(self, graph: Graph) -> dict[Node, Verdict]:
         """Every node's verdict, with the rules about neighbours, and the parser's where not even the GPU takes it."""
         found = {node: self.verdict(node) for node in graph.nodes}
         if not self.limits.reshape_beside_slice:
             found |= {node: _BESIDE_SLICE for node in _reshapes_beside_slices(graph) if found[node].taken}
-        for node, verdict in found.items():
-            if not verdict.taken and verdict is not _QUANTISED and not (parsed := self.parser.verdict(node)).taken:
-                found[node] = parsed
+        refused = [node for node, verdict in found.items() if not verdict.taken and verdict is not QUANTISED]
+        uses = Uses.of(graph if refused else Graph([], [], []))
+        found |= {node: parsed for node in refused if not (parsed := self.parser.verdict_within(node, uses)).taken}
         return found
 
 

@@ -38,6 +38,16 @@ def judge(node: Node, limits: Limits) -> Tier:
     return RULES[node.op](node, limits)
 
 
+def has_constant_layer(node: Node) -> bool:
+    """Whether the parser makes a layer of one of its constants, where other layers hold theirs as weights."""
+    return node.op in (*ELEMENTWISE, "Concat", "PRelu") and any(x.is_constant for x in node.inputs)
+
+
+def has_plain_bounds(node: Node) -> bool:
+    """Whether TensorRT 10's parser makes one layer of a Slice. Else it computes the bounds in some 25."""
+    return all(x.dtype == TensorProto.INT32 for x in node.inputs[1:])
+
+
 def _check_tensor(tensor: Tensor, limits: Limits) -> None:
     if tensor.dtype not in FLOATS:
         require(tensor.dtype, "an element type is not known")
@@ -208,7 +218,8 @@ def _batch_normalization(node: Node, limits: Limits) -> Tier:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("Relu", "Sigmoid"), lambda node, limits: "A"),
-    **dict.fromkeys(("Tanh", "LeakyRelu", "PRelu", "Abs"), lambda node, limits: "B"),
+    **dict.fromkeys(("Tanh", "LeakyRelu", "Abs"), lambda node, limits: "B"),
+    "PRelu": lambda node, limits: "C",
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(("MaxPool", "AveragePool"), _pool),
     **dict.fromkeys(SLICES, _slice),

@@ -1,18 +1,19 @@
 """Where each node is expected to run, and the loadables that follow."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from operators.ir import Graph, Node, Tensor
 from operators.ir.kinds import EDGE_MOVES, RANDOM
+from rewriter.phrases import sample
 from rewriter.results.report import Device
 from rewriter.targets import work
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.partition import GPU, partition
 from rewriter.targets.verdict import Verdict
 
-SMALL_ISLAND = "DLA takes it, but it would be a small island between GPU layers"
-PAST_THE_LIMIT = "DLA takes it, but a core holds only {limit} loadables, and others do more work"
+SMALL_ISLAND = "a small island between GPU layers"
+PAST_THE_LIMIT = "past the limit of {limit} loadables, of which others do more work"
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Placement:
     pinned: list[Node] = field(default_factory=list)  # kept on the GPU by the trtexec command
     pin_by_api: list[Node] = field(default_factory=list)  # better on the GPU, but only setDeviceType can say so
     pin_reasons: dict[Node, str] = field(default_factory=dict)  # for the nodes of both lists
+    unparsed: Collection[Node] = ()  # refused by the parser, so that no engine builds
 
     def on(self, device: Device) -> list[Node]:
         return [node for node, where in self.device.items() if where == device]
@@ -43,27 +45,50 @@ class Placement:
         return sum(self.verdicts[node].tier == "C" for node in self.on("dla"))
 
     @property
+    def constant_layers(self) -> list[Node]:
+        """The layers on DLA that build only with GPU fallback, for the Constant that the parser gives them."""
+        return [node for node in self.on("dla") if self.verdicts[node].constant_layer]
+
+    @property
     def macs(self) -> int:
         return sum(work.macs(node) for node, where in self.device.items() if where != "constant")
 
 
-def place(graph: Graph, target: DlaTarget, pin: bool = True) -> Placement:
-    """With `pin`, small islands and the loadables past the limit go to the GPU, as far as trtexec can say so."""
-    verdicts = target.verdicts(graph)
+def place(
+    graph: Graph, target: DlaTarget, pin: bool = True, refused: Mapping[Node, Verdict] | None = None
+) -> Placement:
+    """With `pin`, small islands and the loadables past the limit go to the GPU, as far as trtexec can say so.
+
+    `refused` holds the parser's objections, which stand even against an edge layer or one that DLA would take.
+    """
+    verdicts = target.verdicts(graph) | dict(refused or {})
     constant, edge = constant_nodes(graph), edge_nodes(graph)
     device: dict[Node, Device] = {
         node: "constant" if node in constant else "dla" if verdict.taken else "edge" if node in edge else "gpu"
         for node, verdict in verdicts.items()
     }
+    device |= dict.fromkeys(refused or (), "gpu")
     if not pin:
-        return Placement(device, verdicts, _loadables(device))
-    reasons = _worth_pinning(graph, device, target.limits.loadables)
+        return Placement(device, verdicts, _loadables(device), unparsed=refused or ())
+    reasons = worth_pinning(graph, device, target.limits.loadables)
     pinned: list[Node] = []
     by_api: list[Node] = []
     for node in filter(reasons.__contains__, graph.nodes):
         (pinned if target.pins_by_name and _can_be_named(node) else by_api).append(node)
     device = _moved_to_gpu(device, pinned)
-    return Placement(device, verdicts, _loadables(device), pinned, by_api, reasons)
+    return Placement(device, verdicts, _loadables(device), pinned, by_api, reasons, refused or ())
+
+
+def fallback_reason(graph: Graph, placement: Placement) -> str:
+    """Why the model does not build without GPU fallback; empty if it should."""
+    if with_constant := [node.label for node in placement.constant_layers]:
+        return f"the parser makes a Constant layer, which DLA refuses, for an operand of {sample(with_constant)}"
+    if placement.gpu_layers or placement.edge_layers:
+        return "layers are left on the GPU"
+    computed = {y for node in placement.on("dla") for y in node.writes}
+    if others := [y.name for y in graph.outputs if y not in computed]:
+        return f"output {sample(others)} is a Constant layer or a copy of an input, which DLA does not write"
+    return ""
 
 
 def layer_name(node: Node) -> str:
@@ -115,13 +140,8 @@ def _loadables(device: Mapping[Node, Device]) -> list[list[Node]]:
     return partition({node: node.outputs[0].dims[0] if where == "dla" else GPU for node, where in running})
 
 
-def past_the_limit(graph: Graph, placement: Placement, limit: int) -> set[Node]:
-    """Of a placement without pins, the layers of the loadables that a core has no room for."""
-    reasons = _worth_pinning(graph, placement.device, limit) if len(placement.loadables) > limit else {}
-    return {node for node, reason in reasons.items() if reason != SMALL_ISLAND}
-
-
-def _worth_pinning(graph: Graph, device: dict[Node, Device], limit: int) -> dict[Node, str]:
+def worth_pinning(graph: Graph, device: dict[Node, Device], limit: int) -> dict[Node, str]:
+    """The layers that DLA takes and that are better on the GPU, with what they would be on DLA."""
     computing = [node for node, where in device.items() if where == "gpu"]
     from_gpu = {tensor for node in computing for tensor in node.writes}
     to_gpu = {tensor for node in computing for tensor in node.reads}

@@ -1,10 +1,10 @@
 """The target that is TensorRT's ONNX parser, at one release."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
@@ -12,6 +12,7 @@ from onnx import TensorProto
 from operators.ir import Decline, Graph, Node, Tensor, schemas
 from operators.ir.graph import FLOATS, substitute
 from operators.ir.kinds import MOVES
+from operators.ir.shape_tensors import LARGEST_SHAPE_TENSOR, is_large, shape_tensors
 from rewriter.model.opsets import convert
 from rewriter.targets import tensorrt_table as table
 from rewriter.targets.tensorrt_rules import GRID_SAMPLE_NAMES_SINCE, RULES
@@ -22,6 +23,26 @@ _CARRY_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "Cast", "Constant", "S
 _NEEDS_PLUGIN = Verdict("unknown", "it needs a TensorRT plugin", "load the plugin's library when building the engine")
 _UNOPTIMISED = "start from the model as it was before ONNX Runtime's optimiser or quantizer saved it"
 _INNER_UINT8 = Verdict("refused", "UINT8 is only for the model's inputs and outputs", "keep the tensor in floats")
+
+
+_CALL = Verdict("refused", f"TensorRT has a model's own functions only from {table.FUNCTIONS_SINCE}", "inline them")
+
+
+class Uses(NamedTuple):
+    """What a graph does with its tensors, for the rules that depend on it."""
+
+    read: set[Tensor]  # by nodes
+    needed: set[Tensor]  # by nodes, or as results
+    shapes: set[Tensor]  # their values decide a shape
+    ends: Collection[Tensor]  # the model's inputs and outputs
+
+    @classmethod
+    def of(cls, graph: Graph, outer: "Uses | None" = None) -> "Uses":
+        """With `outer`, the graph is a part of that one, and writes its `outputs` for it."""
+        read = {tensor for node in graph.nodes for tensor in node.reads}
+        read.update(outer.read.intersection(graph.outputs) if outer else ())
+        shapes = shape_tensors(graph.nodes, outer.shapes.intersection(graph.outputs) if outer else ())
+        return cls(read, read.union(graph.outputs), shapes, outer.ends if outer else {*graph.inputs, *graph.outputs})
 
 
 @dataclass(frozen=True)
@@ -55,15 +76,31 @@ class TensorRtTarget:
         return next(self._objections(node), TAKEN)
 
     def verdicts(self, graph: Graph) -> dict[Node, Verdict]:
-        """The verdict on each node, with the rule that depends on its readers."""
-        read = {tensor for node in graph.nodes for tensor in node.reads}
-        return {node: self.verdict_within(node, read) for node in graph.nodes}
+        """The verdict on each node, with the rules that depend on its readers."""
+        uses = Uses.of(graph)
+        return {node: self.verdict_within(node, uses) for node in graph.nodes}
 
-    def verdict_within(self, node: Node, read: set[Tensor]) -> Verdict:
-        """The verdict on a node of a graph whose nodes read the tensors `read`."""
-        verdict = self.verdict(node)
-        is_inner = any(tensor.dtype == TensorProto.UINT8 and tensor in read for tensor in node.writes)
-        return _INNER_UINT8 if verdict.taken and is_inner else verdict
+    def verdict_within(self, node: Node, uses: Uses) -> Verdict:
+        if not (verdict := self.verdict(node)).taken:
+            return verdict
+        if any(tensor.dtype == TensorProto.UINT8 and tensor in uses.read for tensor in node.writes):
+            return _INNER_UINT8
+        return next(self._to_shape_arithmetic(node, uses), TAKEN)
+
+    def _to_shape_arithmetic(self, node: Node, uses: Uses) -> Iterator[Verdict]:
+        """These the builder refuses, after the model has parsed."""
+        decides = not uses.shapes.isdisjoint(node.outputs)
+        if decides and node.is_op("OneHot"):
+            yield Verdict("refused", "its result decides a shape, which OneHot may not")
+        if self.version >= table.ANY_SHAPE_TENSOR_SINCE or node.is_op("Shape", "Size"):
+            return
+        for x in (*node.inputs, *node.outputs):
+            if x in uses.shapes and x in uses.ends and x.dtype in FLOATS:
+                reason = f"{x.name!r} decides a shape, so as an input or output it must be an integer"
+                yield Verdict("refused", reason, "export it as an integer, or as a constant")
+        if decides and any(is_large(x) and not x.is_constant for x in node.inputs):
+            reason = f"it computes a shape from more than {LARGEST_SHAPE_TENSOR} values"
+            yield Verdict("refused", reason, f"use TensorRT {table.ANY_SHAPE_TENSOR_SINCE}, or cut the model here")
 
     def notices(self, graph: Graph) -> list[str]:
         """What no rewrite could prevent: a narrowed type, or an opset that the release does not know."""
@@ -83,7 +120,9 @@ class TensorRtTarget:
     def _objections(self, node: Node) -> Iterator[Verdict]:
         if not node.members:  # a call of one of the model's functions is what its body is
             yield from self._to_node(node)
-        bodies = [Graph(list(node.members), [], [])] if node.members else node.subgraphs
+        elif not self.keeps_functions:
+            yield _CALL
+        bodies = [Graph(list(nodes), [], []) for nodes in (node.members, *(g.nodes for g in node.subgraphs)) if nodes]
         inside = [pair for body in bodies for pair in self.verdicts(body).items()]
         for inner, verdict in sorted(inside, key=lambda pair: pair[1].status != "refused"):
             if not verdict.taken:
@@ -94,6 +133,9 @@ class TensorRtTarget:
         for tensor in (*node.inputs, *node.outputs):
             if reason := self._to_type(node, tensor):
                 yield Verdict("refused", reason, "export the model with plain float, int32, int64 and bool tensors")
+            if len(tensor.shape or ()) > table.HIGHEST_RANK:
+                reason = f"rank {tensor.rank} is above {table.HIGHEST_RANK}"
+                yield Verdict("refused", reason, "merge neighbouring axes before exporting")
         positions = schemas.input_names(node.op, node.opset)
         for name, until in table.CONSTANT_OPERANDS.get(node.op, {}).items():
             operand = node.optional(positions[name]) if name in positions else None
@@ -101,7 +143,7 @@ class TensorRtTarget:
                 yield Verdict("refused", f"`{name}` must be a constant", "export it as one, or give --input-shape")
         for rule in RULES.get(node.op, ()):
             with suppress(Decline):
-                if self.version < rule.until and (found := rule.check(node)):
+                if rule.since <= self.version < rule.until and (found := rule.check(node)):
                     yield Verdict("refused", str(found), rule.remedy)
         yield from self._to_opset(node)
 

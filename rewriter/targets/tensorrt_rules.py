@@ -11,11 +11,11 @@ from typing import TypeAlias
 from onnx import TensorProto
 
 from operators.ir import ABSENT, Node, Tensor
-from operators.ir.kinds import POOLS, RECURRENT
-from operators.tensorrt.control import reads_missing_condition
+from operators.ir.kinds import CONVS, POOLS, RECURRENT
+from operators.tensorrt.control import reads_missing_condition, shares_output_names
 from operators.tensorrt.selection import LARGEST_K
 from operators.tensorrt.spelling import MISREAD_DEFAULTS, is_idle_sum
-from rewriter.targets.tensorrt_table import NEVER, REDUCTIONS
+from rewriter.targets.tensorrt_table import NEVER, OLDEST, REDUCTIONS
 from rewriter.targets.version import Version
 
 Check: TypeAlias = Callable[[Node], object]
@@ -30,6 +30,7 @@ _INFERENCE = "export the model in evaluation mode"
 @dataclass(frozen=True)
 class Rule:
     check: Check
+    since: Version
     until: Version  # the first release that is free of it
     remedy: str
 
@@ -37,10 +38,10 @@ class Rule:
 RULES: defaultdict[str, list[Rule]] = defaultdict(list)
 
 
-def rule(*ops: str, until: Version = NEVER, remedy: str = "") -> Callable[[Check], Check]:
+def rule(*ops: str, since: Version = OLDEST, until: Version = NEVER, remedy: str = "") -> Callable[[Check], Check]:
     def register(check: Check) -> Check:
         for op in ops:
-            RULES[op].append(Rule(check, until, remedy))
+            RULES[op].append(Rule(check, since, until, remedy))
         return check
 
     return register
@@ -98,9 +99,14 @@ def _ignored_range(node: Node) -> object:
     return (node.get("start") or "end" in node.attrs) and "`start` and `end` are ignored"
 
 
-@rule("ReduceSum", until=Version(10))
+@rule(*REDUCTIONS, until=Version(10))
 def _ignored_noop(node: Node) -> object:
     return is_idle_sum(node) and "`noop_with_empty_axes` is ignored"
+
+
+@rule("ReduceSum", until=Version(10))
+def _empty_axes(node: Node) -> object:
+    return (axes := node.optional(1)) and axes.shape == (0,) and "empty `axes` would reduce no axis, not all"
 
 
 # Refused
@@ -164,6 +170,38 @@ def _scatter_nd_reduction(node: Node) -> object:
     return node.get("reduction", "none") != "none" and f"reduction={node['reduction']} is not supported"
 
 
+@rule("ScatterND", since=Version(10), until=Version(10, 9))
+def _stated_reduction(node: Node) -> object:
+    return "reduction" in node.attrs and "`reduction` is refused, even as none"
+
+
+@rule("Slice", until=Version(10, 9))
+def _skipped_axes(node: Node) -> object:
+    return any(x is ABSENT for x in node.inputs) and "an input is skipped with an empty name"
+
+
+@rule("Squeeze", remedy=_STATIC)
+def _unstated_axes(node: Node) -> object:
+    is_bare = "axes" not in node.attrs and not node.optional(1)
+    return is_bare and node.inputs[0].rank and not node.inputs[0].is_static and "without `axes` it needs a static shape"
+
+
+@rule("Conv", until=Version(10, 4))
+def _unstated_kernel(node: Node) -> object:
+    is_computed = not all(x.is_constant for x in node.reads[1:])
+    return is_computed and "kernel_shape" not in node.attrs and "computed weights need `kernel_shape`"
+
+
+@rule(*CONVS, *POOLS, since=Version(10))
+def _pads_twice(node: Node) -> object:
+    return "pads" in node.attrs and node["auto_pad"].startswith("SAME") and "it has both `pads` and `auto_pad`"
+
+
+@rule("QuantizeLinear", "DequantizeLinear", until=Version(10))
+def _missing_zero_point(node: Node) -> object:
+    return not node.optional(2) and "the zero point must be given"
+
+
 @rule("ScatterElements")
 def _scatter_mean(node: Node) -> object:
     return node.get("reduction") == "mean" and "reduction=mean is not supported"
@@ -223,7 +261,7 @@ def _open_axis(node: Node) -> object:
     return shape and not isinstance(shape[node["axis"]], int) and "the length of its axis must be static"
 
 
-@rule("InstanceNormalization", until=Version(8, 6))
+@rule("InstanceNormalization", until=Version(10))
 def _instance_rank(node: Node) -> object:
     return not 3 <= node.inputs[0].rank <= 5 and f"rank {node.inputs[0].rank} is outside 3 to 5"
 
@@ -323,6 +361,11 @@ def _branch_ranks(node: Node) -> object:
     return None
 
 
+@rule("If")
+def _branch_names(node: Node) -> object:
+    return shares_output_names(node) and "its branches' outputs have the same names"
+
+
 @rule("If", until=Version(10))
 def _branch_shapes(node: Node) -> object:
     pairs = zip(*(graph.outputs for graph in node.subgraphs), strict=True)
@@ -371,7 +414,8 @@ def _booleans(node: Node) -> object:
 
 
 @rule("MatMul", "Gemm", "PRelu", "Relu", "ReduceL2")
-@rule("Sign", "Erf", "ArgMax", "ArgMin", "TopK", until=Version(8, 6))
+@rule("Sign", until=Version(10))
+@rule("Erf", "ArgMax", "ArgMin", "TopK", until=Version(8, 6))
 @rule("Pow", until=Version(10, 12))
 def _integers(node: Node) -> object:
     return node.inputs[0].dtype in _INTEGERS and "integers are not supported"

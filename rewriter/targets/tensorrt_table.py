@@ -18,6 +18,8 @@ OPSETS = {
 }
 
 FUNCTIONS_SINCE = Version(10)
+HIGHEST_RANK = 8
+ANY_SHAPE_TENSOR_SINCE = Version(10)  # before it, a shape comes from few values, and from no float input
 INT64_SINCE = Version(10)  # before it, narrowed to INT32
 
 TYPES_SINCE: dict[int, Version] = {
@@ -61,7 +63,7 @@ CONSTANT_OPERANDS: dict[str, dict[str, Version]] = {
     **{op: {"axes": NEVER} for op in (*REDUCTIONS, "Squeeze", "Unsqueeze")},
     "CumSum": {"axis": NEVER},
     "Dropout": {"training_mode": NEVER},
-    "InstanceNormalization": {"scale": Version(8, 6), "B": Version(8, 6)},
+    "InstanceNormalization": {"scale": Version(10), "B": Version(10)},
     "OneHot": {"depth": NEVER},
     "Pad": {"axes": Version(10, 4)},
     "Slice": {"axes": Version(10, 3)},

@@ -15,6 +15,7 @@ class Verdict:
     reason: str = ""  # with the limit and the value found: "window 13 is above 8"
     remedy: str = ""
     tier: Tier = "A"
+    constant_layer: bool = False  # the parser adds a Constant layer, which DLA takes only with GPU fallback on
     kind: type[Decline] = Decline  # of a refusal
 
     @property

@@ -33,6 +33,11 @@ class Version(NamedTuple):
             f"there are no rules for JetPack {jetpack}: give 5.1, 6.0, 6.1, 6.2, 7.2 or 7.2.2, or use --trt-version"
         )
 
+    @property
+    def has_dla(self) -> bool:
+        """False for the 10.x releases after the last that NVIDIA names as supporting DLA."""
+        return not Version(10, 8) <= self < Version(11)
+
     def __str__(self) -> str:
         return ".".join(map(str, self if self.patch else self[:2]))
 

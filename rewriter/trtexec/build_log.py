@@ -1,6 +1,8 @@
 """What a TensorRT build log says ran where."""
 
+import itertools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -17,6 +19,8 @@ _LOADABLE = re.compile(r"\{ForeignNode\[(.+)\]\}")
 _OFFLOADED = re.compile(r"(\{ForeignNode\[.+\]\}) successfully offloaded to DLA")
 _OFFLOADED_COUNT = re.compile(r"Number of DLA node candidates offloaded ?: (\d+) out of")
 _COMPILED_LAYER = re.compile(r"Layer\([A-Z_0-9]+\): (.+?), Precision: ")
+_COMPILED_START = re.compile(r"\s*Layer\([A-Z_0-9]+\): ")
+_TERMINAL_WIDTHS = range(40, 501)
 _NOT_COMPILED = re.compile(r"(.+) cannot be compiled by DLA")
 _PAST_THE_LIMIT = re.compile(r"(DLA supports only (\d+) subgraphs per DLA core)\. Switching to GPU for layer (.+)")
 _REFUSALS = [
@@ -33,6 +37,7 @@ _REFUSALS = [
 ]
 _NOT_A_REASON = ("DLA Softmax optimization", "Input tensor has less than", "Segmenting subgraph")
 _PASTED = str.maketrans("\xa0\u2018\u2019", " ''")  # what a web page or a mail makes of spaces and quotes
+_NOT_ASKED = "This build never asked for DLA"
 _UNEXPLAINED = "unsupported on DLA; the log gives no reason"
 
 
@@ -61,6 +66,7 @@ class Observed:
     trt_version: str | None
     result: Literal["passed", "failed", "unknown"]
     command: str
+    dla_requested: bool = True  # False if the log shows that the build never asked for DLA
     gpu_layers: int | None  # as TensorRT counts them: its own shuffles and constants too, a fusion once
     loadables: int | None
     on_dla: tuple[LoggedLayer, ...]  # layers; TensorRT 8.5 lists whole loadables
@@ -72,15 +78,35 @@ class Observed:
 
 def read_log(path: Path) -> Observed:
     """The last build in the file."""
-    lines = read_lines(path, "log")
+    lines = _unwrapped([line.translate(_PASTED) for line in read_lines(path, "log")])
     scan, runs = _Scan(), 0
     for line in lines:
         if "&&&& RUNNING" in line:
             scan, runs = _Scan(), runs + 1
-        scan.read(line.translate(_PASTED))
+        scan.read(line)
     if not scan.is_tensorrt:
         raise InputError(f"{path} is not a TensorRT build log. Save one with `trtexec ... --verbose > build.log 2>&1`.")
     return scan.conclude([f"The file holds {runs} runs of trtexec; this is the last."] if runs > 1 else [])
+
+
+def _unwrapped(lines: Sequence[str]) -> list[str]:
+    """Joins what a terminal broke at its last column, which is then the length of the longest lines."""
+    width = max(map(len, lines))
+    full = [index for index, line in enumerate(lines[:-1]) if len(line) == width]
+    if width not in _TERMINAL_WIDTHS or not any(_continues(lines[index + 1]) for index in full):
+        return list(lines)
+    joined = list(lines[:1])
+    for before, line in itertools.pairwise(lines):
+        # A copy loses the spaces at the end of a line, and some terminals move a whole word down.
+        if _continues(line) and len(before) + len(line.split(" ")[0]) >= width:
+            joined[-1] += " " * (len(before) < width and not before.endswith(" ")) + line
+        else:
+            joined.append(line)
+    return joined
+
+
+def _continues(line: str) -> bool:
+    return bool(line) and not (_TAGS.search(line) or "&&&& " in line or _COMPILED_START.match(line))
 
 
 @dataclass
@@ -162,13 +188,18 @@ class _Scan:
         loadables = self._loadables(listed)
         is_compiled = bool(self.compiled) and self.compiled_loadables == loadables and self.result == "passed"
         moved = self._moved(listed, is_compiled)
-        on_gpu = [LoggedLayer(x.name, x.kind, self._reason(x)) for x in self.lists.get("gpu", [])]
+        requested = not self.command or "--useDLACore" in self.command or bool(self.warned or listed)
+        on_gpu = [
+            LoggedLayer(x.name, x.kind, self._reason(x) if requested else _NOT_ASKED) for x in self.lists.get("gpu", [])
+        ]
         already = {name for layer in on_gpu for name in layer.parts}
         on_gpu += [
             layer for name, why in moved.items() if already.isdisjoint((layer := LoggedLayer(name, "", why)).parts)
         ]
         has_gpu_list = "gpu" in self.lists
-        if not self.lists:
+        if not requested and "--loadEngine" not in self.command:
+            notes.append(f"{_NOT_ASKED}: its command has no --useDLACore. Add --useDLACore=0 --allowGPUFallback.")
+        elif not self.lists:
             notes.append(self._why_no_lists())
         elif self.limit and not is_compiled:
             notes.append("The log names one layer of each piece past the limit, so more may have moved to the GPU.")
@@ -178,6 +209,7 @@ class _Scan:
             trt_version=self.version,
             result=self.result,
             command=self.command,
+            dla_requested=requested,
             gpu_layers=len(on_gpu) if has_gpu_list else None,
             loadables=loadables,
             on_dla=tuple(layer for layer in listed if layer.name not in moved),
@@ -224,8 +256,6 @@ class _Scan:
     def _why_no_lists(self) -> str:
         if "--loadEngine" in self.command and "--onnx" not in self.command:
             return "This run loaded an engine. Give the log of the run that built it."
-        if self.command and "--useDLACore" not in self.command and not self.warned:
-            return "This build did not use DLA: its command has no --useDLACore."
         if self.result == "failed":
             return "The build failed before it listed where its layers run."
         return "The log does not list where layers ran, and warnings do not prove it. Build again with --verbose."

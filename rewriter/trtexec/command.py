@@ -1,63 +1,95 @@
-"""The trtexec command that builds a model."""
+"""The trtexec command that builds a model, and the script that holds a long one."""
 
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
-from operators.base import Limits
-from operators.ir import Graph
+from rewriter.results.deployment import Buffer
 from rewriter.targets import memory
-from rewriter.targets.placement import Placement, layer_name
-from rewriter.targets.version import Version
+from rewriter.targets.engine_spec import EngineSpec
+from rewriter.targets.tensorrt_table import INT64_SINCE
 
-STRONGLY_TYPED_SINCE = Version(11)  # the graph's types decide the precision; --fp16 and --int8 are gone
-_INT64_SINCE = Version(10)
+_LONGEST_SHOWN = 5 * 80 - 2  # five lines of a terminal, after the indent
 _TYPE_NAMES = {"float32": "fp32", "float64": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
-Format = tuple[str, str]  # a buffer's NumPy type, and its layout as trtexec names it
+FIND_TRTEXEC = r"""trtexec=$(command -v "${TRTEXEC:-trtexec}") || trtexec=${TRTEXEC:-/usr/src/tensorrt/bin/trtexec}
+case $trtexec in /*) ;; *) trtexec=$PWD/$trtexec ;; esac
+if [ ! -x "$trtexec" ]; then
+    echo "trtexec was not found: set TRTEXEC to its path" >&2
+    exit 2
+fi
+cd "$(dirname "$0")" || exit 2
+"""
 
 
-def trtexec(model: PurePath, options: Sequence[str]) -> str:
+def command_line(model: PurePath, spec: EngineSpec) -> str:
     """One line for a POSIX shell, in which names and paths stay text."""
-    return shlex.join(["trtexec", f"--onnx={model}", f"--saveEngine={beside(model, '.engine')}", *options])
+    return shlex.join(["trtexec", *_arguments(model, spec)])
+
+
+def is_long(line: str) -> bool:
+    return len(line) > _LONGEST_SHOWN
+
+
+def script(model: PurePath, spec: EngineSpec) -> str:
+    """The command as a script that lies beside the model, wherever the two are copied to."""
+    model = PurePath(model.name)
+    guard = require_cache(beside(model, ".cache")) if spec.cache else ""
+    arguments = " \\\n    ".join(map(shlex.quote, _arguments(model, spec)))
+    head = "#!/bin/sh\n# Builds the engine. Usage: [TRTEXEC=PATH] sh THIS_FILE [FURTHER FLAGS]\n"
+    return f'{head}{FIND_TRTEXEC}{guard}exec "$trtexec" {arguments} "$@"\n'
+
+
+def require_cache(cache: PurePath) -> str:
+    """Lines that stop a script, since without the file trtexec calibrates on random values and says nothing."""
+    complaint = shlex.quote(f"The calibration cache {cache} is missing or empty: copy it here too.")
+    return f"if [ ! -s {shlex.quote(f'./{cache}')} ]; then\n    printf '%s\\n' {complaint} >&2\n    exit 2\nfi\n"
 
 
 def beside(model: PurePath, suffix: str) -> PurePath:
     """The name of a file that goes with the model, which is never the model's own."""
-    return model.with_suffix(suffix) if model.suffix.lower() != suffix else model.with_name(model.name + suffix)
+    stem = model.name if model.name.lower().endswith(suffix) else model.stem
+    return model.with_name(stem + suffix)
 
 
-def precision_options(graph: Graph, version: Version, half: bool, cache: PurePath | None) -> list[str]:
-    if version >= STRONGLY_TYPED_SINCE:
-        return []
-    int8 = cache or any(node.is_op("QuantizeLinear", "DequantizeLinear") for node in graph.walk())
-    return ["--fp16"] * half + ["--int8"] * bool(int8) + [f"--calib={cache}"] * bool(cache)
+def flags(spec: EngineSpec, cache: PurePath) -> list[str]:
+    """All but the model's and the engine's files."""
+    return [*_precision(spec, cache), *_device(spec), *_formats(spec), *shape_flags(spec.shapes)]
 
 
-def dla_options(placement: Placement, limits: Limits, fallback: bool) -> list[str]:
-    pools = "dlaSRAM:1"  # sources disagree on the default
-    if (weights := memory.weight_bytes(placement.loadables)) > limits.weight_bytes:
-        pools += f",dlaGlobalDRAM:{(1 << weights.bit_length()) // memory.MIB}"
-    options = ["--useDLACore=0", *["--allowGPUFallback"] * fallback, f"--memPoolSize={pools}"]
-    if placement.pinned:
-        options.append("--layerDeviceTypes=" + ",".join(f"{_key(layer_name(node))}:GPU" for node in placement.pinned))
-    return options
-
-
-def format_options(inputs: Sequence[Format], outputs: Sequence[Format], version: Version) -> list[str]:
-    def spelled(dtype: str, layout: str) -> str:
-        if version >= STRONGLY_TYPED_SINCE:
-            return layout
-        narrowed = "int32" if dtype == "int64" and version < _INT64_SINCE else dtype
-        return f"{_TYPE_NAMES.get(narrowed, narrowed)}:{layout}"
-
-    sides = {"input": inputs, "output": outputs}
-    return [f"--{side}IOFormats={','.join(spelled(*each) for each in ends)}" for side, ends in sides.items() if ends]
-
-
-def shape_options(shapes: Mapping[str, Sequence[int]]) -> list[str]:
+def shape_flags(shapes: Mapping[str, Sequence[int]]) -> list[str]:
     listed = ",".join(f"{_key(name)}:{'x'.join(map(str, dims))}" for name, dims in shapes.items())
     return [f"--shapes={listed}"] if shapes else []
+
+
+def _arguments(model: PurePath, spec: EngineSpec) -> list[str]:
+    return [f"--onnx={model}", f"--saveEngine={beside(model, '.engine')}", *flags(spec, beside(model, ".cache"))]
+
+
+def _precision(spec: EngineSpec, cache: PurePath) -> list[str]:
+    if spec.is_strongly_typed:
+        return []
+    return ["--fp16"] * spec.fp16 + ["--int8"] * spec.int8 + [f"--calib={cache}"] * bool(spec.cache)
+
+
+def _device(spec: EngineSpec) -> list[str]:
+    if spec.dla_core is None:
+        return []
+    pools = "dlaSRAM:1"  # sources disagree on the default
+    pools += f",dlaGlobalDRAM:{spec.weight_pool // memory.MIB}" if spec.weight_pool else ""
+    pins = ["--layerDeviceTypes=" + ",".join(f"{_key(name)}:GPU" for name in spec.pinned)] if spec.pinned else []
+    return [f"--useDLACore={spec.dla_core}", *["--allowGPUFallback"] * spec.fallback, f"--memPoolSize={pools}", *pins]
+
+
+def _formats(spec: EngineSpec) -> list[str]:
+    def spelled(buffer: Buffer) -> str:
+        if spec.is_strongly_typed:
+            return buffer.format
+        narrowed = "int32" if buffer.dtype == "int64" and spec.version < INT64_SINCE else buffer.dtype
+        return f"{_TYPE_NAMES.get(narrowed, narrowed)}:{buffer.format}"
+
+    sides = {"input": spec.inputs, "output": spec.outputs}
+    return [f"--{side}IOFormats={','.join(map(spelled, ends))}" for side, ends in sides.items() if ends]
 
 
 def _key(name: str) -> str:

@@ -1,54 +1,72 @@
 """A kit: a folder that tests models on a board that has only trtexec, and is judged back on the laptop.
 
 run.sh, kit.json
-cases/CASE/     original.onnx, model.onnx, inputs.json, and each input as the raw file that trtexec loads
+cases/CASE/     original.onnx, model.onnx, model.cache, inputs.json, and each input as the raw file that trtexec loads
 results/CASE/   written on the board: build.log, and SAMPLE.json for each sample
 """
 
+import dataclasses
 import json
-import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
+from rewriter.deploy.moves import IoMap
 from rewriter.errors import InputError
-from rewriter.model.load import load
 from rewriter.model.save import save
-from rewriter.results.verification import Comparison, OutputComparison, Status
 from rewriter.runtime import inputs, probe
 from rewriter.runtime.backend import RunError
-from rewriter.runtime.feeds import Feed, arrays
+from rewriter.runtime.feeds import Feed
 from rewriter.runtime.generation import Generator
+from rewriter.runtime.packing import pack
 from rewriter.runtime.runners import open_runner
+from rewriter.targets import engine_spec
+from rewriter.targets.engine_spec import EngineSpec
+from rewriter.targets.select import Target
 from rewriter.trtexec import kit_script
-from rewriter.trtexec.build_log import read_log
-from rewriter.trtexec.exported import read_outputs
-from rewriter.verify.judge import Judge
 from rewriter.verify.pair import Pair
-from rewriter.verify.tolerance import Tolerance
-from rewriter.verify.trial import Samples, Sensitivity, tolerance_for, verdict
+from rewriter.verify.trial import Samples
 
 SCHEMA = 1
 MAX_SAMPLES = 8  # each is one start of trtexec, and its outputs come back as text
-BACKENDS = {"dla": "dla", "gpu": "tensorrt"}
 
 
 @dataclass(frozen=True)
 class KitCase:
     name: str
-    device: str  # "dla" or "gpu"
+    engine: EngineSpec
     pair: Pair
     feeds: Sequence[Feed]  # all of the same shapes, for one engine
+    exact: bool = False  # the engine is that of a rewrite's own command, for a known release
+    target: str | None = None  # the chip for which its placement was predicted
+    io_map: IoMap | None = None
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What judging an exact case needs to know besides its files."""
+        return {
+            "target": self.target,
+            "trt_version": str(self.engine.version),
+            "fp16": self.engine.fp16,
+            "int8": self.engine.int8,
+            "io_map": self.io_map and dataclasses.asdict(self.io_map),
+            "outputs": [dataclasses.asdict(buffer) for buffer in self.engine.outputs],
+        }
 
 
-def case_of(pair: Pair, samples: Samples, device: str) -> KitCase:
-    """A user's two models as a case, with those samples that the original takes and one engine can."""
+def case_of(pair: Pair, samples: Samples, engine: EngineSpec | Target) -> KitCase:
+    """A user's two models as a case, with those samples that the original takes and one engine can.
+
+    For a target, the engine is the one that a rewrite with this result would print.
+    """
     if faults := pair.interface_faults():
-        raise InputError(f"the models have different interfaces ({faults[0]}): give a model and its plain rewrite")
+        raise InputError(f"the models have different interfaces ({faults[0]}): rewrite with --kit")
     if not is_runnable(pair):
         raise InputError("trtexec takes no strings, sequences or optionals at a model's ends: use `compare`")
     feeds: list[Feed] = []
@@ -64,7 +82,9 @@ def case_of(pair: Pair, samples: Samples, device: str) -> KitCase:
             feeds = [feed for feed, _ in samples.run(truth)][:MAX_SAMPLES]
     except RunError as error:
         raise InputError(f"there would be nothing to compare with, since the original does not run: {error}") from error
-    return KitCase("model", device, pair, feeds)
+    if not isinstance(engine, EngineSpec):
+        engine = engine_spec.for_file(pair.candidate, engine, _shapes(feeds[0]))
+    return KitCase("model", engine, pair, feeds)
 
 
 def _shapes(feed: Feed) -> dict[str, tuple[int, ...]]:
@@ -78,27 +98,37 @@ def is_runnable(pair: Pair) -> bool:
     return all(kind.HasField("tensor_type") and kind.tensor_type.elem_type != TensorProto.STRING for kind in kinds)
 
 
-def write_kit(folder: Path, cases: Iterable[KitCase]) -> int:
-    """Returns the number of cases. The folder appears whole or not at all."""
+def require_empty(folder: Path) -> None:
     try:
         if folder.exists() and any(folder.iterdir()):
             raise InputError(f"{folder} is not empty: name a new folder")
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror}") from error
+
+
+@contextmanager
+def writing_kit(folder: Path, cases: Iterable[KitCase]) -> Iterator[int]:
+    """Gives the number of cases. The folder appears whole if the block ends well, or not at all."""
+    require_empty(folder)
+    try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".kit") as scratch:
-            draft, script, devices = Path(scratch, "kit"), kit_script.PREAMBLE, {}
+            draft, script, devices, records = Path(scratch, "kit"), kit_script.PREAMBLE, {}, dict[str, Any]()
             draft.mkdir()
             for case in cases:
                 script += _write_case(draft, case)
-                devices[case.name] = case.device
+                devices[case.name] = "gpu" if case.engine.dla_core is None else "dla"
+                records |= {case.name: case.record} if case.exact else {}
             (draft / "run.sh").write_bytes((script + kit_script.ENDING).encode())
             (draft / "run.sh").chmod(0o755)
-            (draft / "kit.json").write_text(json.dumps({"schema": SCHEMA, "cases": devices}, indent=1) + "\n")
+            manifest = {"schema": SCHEMA, "cases": devices, "builds": records}
+            (draft / "kit.json").write_text(json.dumps(manifest, indent=1) + "\n")
+            yield len(devices)
             folder.mkdir(exist_ok=True)
             for item in draft.iterdir():
                 item.rename(folder / item.name)
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror}") from error
-    return len(devices)
 
 
 def _write_case(root: Path, case: KitCase) -> str:
@@ -108,72 +138,19 @@ def _write_case(root: Path, case: KitCase) -> str:
     save(case.pair.candidate, folder / "model.onnx")
     (folder / "inputs.json").write_bytes(inputs.to_json(case.feeds))
     declared = {value.name: probe.declared_shape(value.type) for value in probe.free_inputs(case.pair.candidate.proto)}
-    for sample, feed in enumerate(case.feeds):
-        for index, values in enumerate(feed[name] for name in declared):
+    if case.engine.cache:
+        (root / kit_script.cache_file(case.name)).write_bytes(case.engine.cache.encode())
+    feeds = list(map(case.pair.map_feed, case.feeds)) if case.pair.map_feed else case.feeds
+    buffers = {buffer.name: buffer for buffer in case.engine.inputs}
+    for sample, feed in enumerate(feeds):
+        for index, name in enumerate(declared):
+            values = pack(feed[name], buffers[name]) if name in buffers else feed[name]
             stem = root / kit_script.input_file(case.name, sample, index)
             narrowed = values.astype(np.float32) if values.dtype == np.float64 else values  # as TensorRT does
             stem.with_suffix(".bin").write_bytes(narrowed.tobytes())
             if values.dtype == np.int64:
                 stem.with_suffix(".int32.bin").write_bytes(values.clip(-(2**31), 2**31 - 1).astype(np.int32).tobytes())
-    first = case.feeds[0]
+    first = feeds[0]
     wide = {name: first[name].dtype == np.int64 for name in declared}
     opened = {name: first[name].shape for name, shape in declared.items() if shape != first[name].shape}
-    return kit_script.case_lines(case.name, case.device, len(case.feeds), wide, opened)
-
-
-def judge_kit(folder: Path, tolerance: Tolerance | None) -> dict[str, Comparison]:
-    """Each case's verdict on what the board wrote."""
-    try:
-        manifest = json.loads(inputs.read_text(folder / "kit.json"))
-        cases = {name: BACKENDS[device] for name, device in manifest["cases"].items()}
-        known = manifest["schema"] == SCHEMA and cases and all(re.fullmatch(r"\w+", name) for name in cases)
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
-        known = False
-    if not known:
-        raise InputError(f"{folder} is not a kit of this version: make one with `onnx-rewrite kit write`")
-    if not (folder / "results").is_dir():
-        raise InputError(f"{folder} has no results: run `sh run.sh` on the board, and copy its results folder here")
-    return {name: _judge_case(folder, name, backend, tolerance) for name, backend in cases.items()}
-
-
-def _judge_case(root: Path, name: str, backend: str, tolerance: Tolerance | None) -> Comparison:
-    folder, results = root / "cases" / name, root / "results" / name
-    if not (results / "build.log").is_file():
-        return Comparison("not verified", "Not verified: the board did not get to it.")
-    log = read_log(results / "build.log")
-    if log.result != "passed":
-        reason = log.errors[0] if log.errors else "the log ends early"
-        return Comparison("failed", f"It does not build: {reason}; see {results / 'build.log'}.")
-    if backend == "dla" and not (log.loadables or log.on_dla):
-        return Comparison("not verified", "Not verified: the build log shows no layer on DLA.")
-    pair = Pair(load(folder / "original.onnx"), load(folder / "model.onnx"))
-    judge = Judge(pair.truth, backend, tolerance or tolerance_for(pair, half=backend == "dla"))
-    feeds, sensitivity = inputs.load_inputs(folder / "inputs.json", pair.truth), Sensitivity()
-    try:
-        truth = open_runner(pair.truth)
-        for sample, feed in enumerate(feeds):
-            if not (path := results / f"{sample}.json").is_file():
-                return Comparison("failed", f"Sample {sample} gave no outputs; see {path.with_suffix('.log')}.")
-            want = arrays(truth.infer(feed))
-            sensitivity.add(want)
-            judge.add(feed, want, read_outputs(path, want))
-    except RunError as error:
-        return Comparison("not verified", f"Not verified: ONNX Runtime cannot run the original: {error}")
-    on_gpu = [f"The build left {log.gpu_layers} of TensorRT's layers on the GPU."] if log.gpu_layers else []
-    return verdict([judge], len(feeds), [*sensitivity.warnings, *(on_gpu if backend == "dla" else ())])
-
-
-def merged(results: dict[str, Comparison]) -> Comparison:
-    """One result for all cases, whose outputs are named CASE/OUTPUT."""
-    if len(results) == 1:
-        return next(iter(results.values()))
-    outputs = []
-    for name, result in results.items():
-        outputs += [replace(output, name=f"{name}/{output.name}") for output in result.outputs]
-        if not result.outputs:
-            outputs.append(OutputComparison.unmeasured(name, "trtexec", result.summary))
-    passed = sum(result.passed for result in results.values())
-    failed = any(result.status == "failed" for result in results.values())
-    status: Status = "failed" if failed else "passed" if passed == len(results) else "partial"
-    samples = sum(result.samples for result in results.values())
-    return Comparison(status, f"{passed:,} of {len(results):,} cases passed.", tuple(outputs), samples)
+    return kit_script.case_lines(case.name, replace(case.engine, shapes=opened), case.exact, len(feeds), wide)

@@ -1,41 +1,46 @@
 """The shell script of a kit, which needs only a POSIX shell and trtexec. Not run on hardware."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import PurePosixPath
 
 from rewriter.errors import InputError
+from rewriter.targets.engine_spec import EngineSpec
+from rewriter.trtexec import command
 
-PREAMBLE = r"""#!/bin/sh
+_HEAD = """#!/bin/sh
 # Builds and runs each model in this folder with trtexec. Usage: [TRTEXEC=PATH] sh run.sh [FLAGS FOR EACH BUILD]
 # Then take the results folder back and run: onnx-rewrite kit compare FOLDER
-trtexec=$(command -v "${TRTEXEC:-trtexec}") || trtexec=${TRTEXEC:-/usr/src/tensorrt/bin/trtexec}
-case $trtexec in /*) ;; *) trtexec=$PWD/$trtexec ;; esac
-if [ ! -x "$trtexec" ]; then
-    echo "trtexec was not found: set TRTEXEC to its path" >&2
-    exit 2
-fi
-cd "$(dirname "$0")" || exit 2
-rm -rf results
+"""
+_FUNCTIONS = r"""rm -rf results
 mkdir results || exit 2
 
 help=$("$trtexec" --help 2>&1)
-fp16= transfers= ints=bin failed=0
-# TensorRT 11 takes its precision from the model, and copies no inputs or outputs unless asked.
-case $help in *"  --fp16 "*) fp16=--fp16 ;; esac
+transfers= ints=bin failed=0
+# TensorRT 11 copies no inputs or outputs unless asked.
 case $help in *--includeDataTransfers*) transfers=--includeDataTransfers ;; esac
 # TensorRT 8 reads an INT64 input as INT32, and does not notice that the file is too long.
 case $help in *"[TensorRT v8"???"]"*) ints=int32.bin ;; esac
 once="--iterations=1 --warmUp=0 --duration=0 $transfers"
 
-# build CASE dla|gpu FLAGS...
+# known FLAG: prints the flag if this trtexec has it.
+known() {
+    case $help in *"  ${1%%=*}"[\ =]*) printf '%s' "$1" ;; esac
+}
+
+# build CASE CORE FLAGS...
 build() {
-    name=$1 core= device=--noTF32
-    [ "$2" = dla ] && core=--useDLACore=0 device="--allowGPUFallback $fp16"
+    name=$1 core=$2
     shift 2
+    for flag do
+        shift
+        [ -z "$flag" ] || set -- "$@" "$flag"
+    done
     echo "$name"
     rm -f model.engine
     mkdir "results/$name"
-    "$trtexec" --onnx="cases/$name/model.onnx" --saveEngine=model.engine --verbose $core $device $once "$@" \
+    "$trtexec" --onnx="cases/$name/model.onnx" --saveEngine=model.engine --verbose $once "$@" \
         >"results/$name/build.log" 2>&1 && return
     echo "  does not build: see results/$name/build.log"
     rm -f model.engine
@@ -53,6 +58,9 @@ infer() {
     failed=1
 }
 """
+PREAMBLE = _HEAD + command.FIND_TRTEXEC + _FUNCTIONS
+_DEPENDS_ON_THE_RELEASE = ("--fp16", "--int8", "--memPoolSize", "--layerDeviceTypes")
+
 ENDING = """
 rm -f model.engine
 exit $failed
@@ -64,20 +72,33 @@ def input_file(case: str, sample: int, index: int) -> str:
     return f"cases/{case}/sample{sample}_input{index}"
 
 
-def case_lines(
-    case: str, device: str, samples: int, wide: Mapping[str, bool], open_shapes: Mapping[str, Sequence[int]]
-) -> str:
-    """The calls for one model. `wide` lists its inputs in order, and tells those of type INT64."""
+def cache_file(case: str) -> PurePosixPath:
+    return PurePosixPath("cases", case, "model.cache")
+
+
+def case_lines(case: str, spec: EngineSpec, exact: bool, samples: int, wide: Mapping[str, bool]) -> str:
+    """The calls for one model. `wide` lists its inputs in order, and tells those of type INT64.
+
+    Unless the build is to be `exact`, the board's release is not known, and a flag that it lacks is left out.
+    """
     for name in wide:
         if set(name) & set(",'\0"):
             raise InputError(f"trtexec cannot be given the input {name!r}: rename it without commas and quotes")
-    shapes = ",".join(f"'{name}':{'x'.join(map(str, shape))}" for name, shape in open_shapes.items())
+    shapes = ",".join(f"'{name}':{'x'.join(map(str, shape))}" for name, shape in spec.shapes.items())
     flags = [shlex.quote(f"--shapes={shapes}")] if shapes else []
-    lines = [["build", case, device, *flags, '"$@"']]
+    core = "" if spec.dla_core is None else f"--useDLACore={spec.dla_core}"
+    own = [
+        shlex.quote(flag)
+        if exact or not flag.startswith(_DEPENDS_ON_THE_RELEASE)
+        else f'"$(known {shlex.quote(flag)})"'
+        for flag in (*command.flags(replace(spec, shapes={}), cache_file(case)), *["--noTF32"] * (not (core or exact)))
+    ]
+    lines = [["build", case, shlex.quote(core), *own, *flags, '"$@"']]
     for sample in range(samples):
         files = ",".join(
             shlex.quote(f"'{name}':{input_file(case, sample, index)}.") + ("$ints" if is_wide else "bin")
             for index, (name, is_wide) in enumerate(wide.items())
         )
         lines.append(["infer", str(sample), *flags, *([f"--loadInputs={files}"] if files else [])])
-    return "\n" + "".join(" ".join(line) + "\n" for line in lines)
+    guard = command.require_cache(cache_file(case)) if spec.cache else ""
+    return "\n" + guard + "".join(" ".join(line) + "\n" for line in lines)

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from operators.ir import Graph, Node
+from operators.ir.kinds import ELEMENTWISE
 from rewriter.errors import InputError
+from rewriter.model.file import ModelFile
 from rewriter.model.load import load
 from rewriter.model.prepare import prepare
 from rewriter.model.shapes import parse_input_shapes
+from rewriter.runtime.feeds import InputShapes
 from rewriter.targets.chips import XAVIER
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement, edge_nodes, layer_name, place
-from rewriter.targets.select import select_target
+from rewriter.targets.select import Target, select_target
 from rewriter.targets.version import Version
 from rewriter.trtexec.build_log import LoggedLayer, Observed, read_log
 
@@ -66,17 +69,21 @@ def review(
     if model is None:
         return LogReport(observed=observed)
     dla = select_target(target, trt_version or (None if jetpack else observed.trt_version), jetpack)
+    report = against_prediction(observed, load(model), dla, input_shapes or {})
+    if observed.on_dla and not report.compared:
+        raise InputError(f"no layer of {log} is a node of {model}. Give the model that this log is the build of.")
+    return report
+
+
+def against_prediction(observed: Observed, file: ModelFile, dla: Target, input_shapes: InputShapes) -> LogReport:
     if not isinstance(dla, DlaTarget):
         raise InputError("`log` compares DLA placement. Give --target dla-orin or dla-xavier.")
-    file = load(model)
     inputs = {value.name for value in file.proto.graph.input}
     shapes = {name: dims for name, dims in _logged_shapes(observed.command).items() if name in inputs}
-    prepared = prepare(file, input_shapes={**shapes, **(input_shapes or {})}, static=True, keep_functions=False)
+    prepared = prepare(file, input_shapes={**shapes, **input_shapes}, static=True, keep_functions=False)
     graph, dla = prepared.graph, dla.for_file(prepared.opset)
     placement = place(graph, dla, pin=False)
-    seen = _devices(graph, observed)
-    if not seen and observed.on_dla:
-        raise InputError(f"no layer of {log} is a node of {model}. Give the model that this log is the build of.")
+    seen = _devices(graph, observed) if observed.dla_requested else {}
     pins = _logged_pins(observed.command)
     advisor = _Advisor(graph, dla, placement)
     mismatches = []
@@ -117,7 +124,7 @@ def _devices(graph: Graph, observed: Observed) -> dict[Node, tuple[str, str]]:
         found = []
         for name in (layer.name,) if layer.name in by_name else layer.parts:
             whole = by_name.get(name.rpartition("_")[0])  # a Split becomes layers NAME, NAME_1, ...
-            found.append(by_name.get(name) or (whole if whole and whole.is_op("Split") else None))
+            found.append(by_name.get(name) or (whole if whole and whole.is_op("Split", *ELEMENTWISE) else None))
         return [node for node in found if node]
 
     def devices(layers: Iterable[LoggedLayer], device: str) -> dict[Node, tuple[str, str]]:

@@ -49,6 +49,11 @@ class Judge:
         if want.shape != got.shape:
             result = self.unmeasured(name, f"has shape {list(got.shape)}, expected {list(want.shape)}")
             wrong = np.array(True)
+        elif (limit := self.tolerance.rms.get(name)) is not None:
+            rms, largest = relative_rms(want, got), float(distance(want, got).max(initial=0))
+            detail = "" if rms <= limit else f"has an rms error of {rms:.1%}, where INT8 explains {limit:.1%}"
+            result = OutputComparison(name, self.backend, not detail, scaled_error(want, got), largest, rms, detail)
+            return record.agreed.append(result) if result.passed else self.fail(feed, result)
         else:
             apart = distance(want, got)
             wrong = apart > allowance

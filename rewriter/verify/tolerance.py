@@ -1,8 +1,8 @@
 """How far two values are apart, and how far they may be."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from onnx import ModelProto, TensorProto
@@ -21,6 +21,7 @@ class Tolerance:
     rtol: float
     atol: float | None = None  # None: rtol times the typical size of the output
     jitter: float = 0.0  # relative noise on each layer that counts as rounding; see conditioning.py
+    rms: Mapping[str, float] = field(default_factory=dict)  # outputs that are judged by `relative_rms` instead
 
     def allowance(self, want: Array) -> Array:
         if not is_float(want):
@@ -32,6 +33,11 @@ class Tolerance:
 SINGLE = Tolerance(2e-3, jitter=1e-5)
 HALF = Tolerance(2e-2, jitter=2**-10)
 BFLOAT = Tolerance(1e-1, jitter=2**-7)
+
+
+def int8_tolerance(emulated: Mapping[str, float]) -> Tolerance:
+    """A device rounds otherwise than we emulate, so single values say little. It may err twice as much overall."""
+    return replace(HALF, rms={name: max(error + min(error, 0.25), 5e-2) for name, error in emulated.items()})
 
 
 def default_tolerance(*models: ModelProto) -> Tolerance:

@@ -13,12 +13,14 @@ from rewriter.runtime.backend import LoadError, RunError
 from rewriter.runtime.feeds import Feed, InputShapes, arrays
 from rewriter.runtime.generation import Generator
 from rewriter.runtime.runners import Runner, open_runner
+from rewriter.targets.engine_spec import EngineSpec
 from rewriter.verify.divergence import describe, locate
 from rewriter.verify.judge import Judge
 from rewriter.verify.pair import Pair
 from rewriter.verify.tolerance import HALF, SINGLE, Tolerance, default_tolerance, distance
 
 HALF_BACKENDS = ("fp16", "dla")
+ENGINE_BACKENDS = ("tensorrt", "dla")
 MAX_TENSOR = 2**30  # values; a runtime that is asked for more than memory holds gets the process killed
 NEARLY_CONSTANT = 0.01  # an output of which no more values than this depend on the inputs shows little
 
@@ -110,6 +112,8 @@ class Trial:
     forgive_nan: bool = False
     graphs: tuple[Graph, Graph] | None = None
     truth_backend: str | None = None
+    engine: EngineSpec | None = None  # what the device backends build
+    engine_tolerance: Tolerance | None = None  # and what its precision allows
     warnings: list[str] = field(default_factory=list)
     sensitivity: Sensitivity = field(default_factory=Sensitivity)
 
@@ -167,10 +171,12 @@ class Trial:
 
     def enter(self, backend: str | None) -> tuple[Runner, Judge]:
         try:
-            runner = open_runner(self.pair.candidate, backend)
+            runner = open_runner(self.pair.candidate, backend, self.engine)
         except LoadError as error:
             raise _CandidateError(f"{backend or 'ort-cpu'}: {error}") from error
-        tolerance = self.tolerance or tolerance_for(self.pair, runner.backend in HALF_BACKENDS)
+        is_engine = runner.backend in ENGINE_BACKENDS
+        half = runner.backend in HALF_BACKENDS or bool(is_engine and self.engine and self.engine.fp16)
+        tolerance = self.tolerance or (self.engine_tolerance if is_engine else None) or tolerance_for(self.pair, half)
         return runner, Judge(self.pair.truth, runner.backend, tolerance, forgive_nan=self.forgive_nan)
 
 

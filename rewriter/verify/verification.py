@@ -10,6 +10,7 @@ from rewriter.results.verification import Comparison
 from rewriter.runtime import probe
 from rewriter.runtime.feeds import Feed, InputShapes, arrays
 from rewriter.runtime.generation import Generator
+from rewriter.targets.engine_spec import EngineSpec
 from rewriter.verify.pair import MapFeed, MapOutputs, Pair
 from rewriter.verify.precision import check_half
 from rewriter.verify.tolerance import Tolerance
@@ -32,6 +33,8 @@ def verify(
     map_feed: MapFeed | None = None,
     map_outputs: MapOutputs | None = None,
     tolerance: float | None = None,
+    engine: EngineSpec | None = None,
+    engine_tolerance: Tolerance | None = None,
 ) -> Comparison:
     """Compare on the CPU, and on any further `backends`. Emulated FP16 gives warnings and fails nothing.
 
@@ -40,11 +43,20 @@ def verify(
     """
     pair = Pair(probe.resized(original, input_shapes or {}), rewritten, map_feed, map_outputs)
     generator = Generator(pair.truth.proto, 0, pinned_shapes(pair, input_shapes or {}))
-    samples = Samples(generator, _spread(feeds, MAX_SAMPLES) if feeds else None)
+    samples = Samples(generator, spread(feeds, MAX_SAMPLES) if feeds else None)
     further = [name for name in dict.fromkeys(backends) if name not in ("ort-cpu", "fp16")]
     fixed = None if tolerance is None else Tolerance(tolerance)
     # Rewrites take activations to be finite, so a made-up input that leads to NaN is outside the promise.
-    trial = Trial(pair, samples, [None, *further], fixed, forgive_nan=not feeds, graphs=graphs)
+    trial = Trial(
+        pair,
+        samples,
+        [None, *further],
+        fixed,
+        forgive_nan=not feeds,
+        graphs=graphs,
+        engine=engine,
+        engine_tolerance=engine_tolerance,
+    )
     result = trial.run()
     if result.status == "failed" and result.outputs:
         return _second_opinion(trial, result)
@@ -53,7 +65,7 @@ def verify(
     if not (fp16 or "fp16" in backends) or result.status in ("failed", "not verified"):
         return result
     # Of made-up inputs only the first has a usual size; the others would overflow where real ones do not.
-    errors, warnings = check_half(trial.pair, _spread(samples.feeds, MAX_HALF_SAMPLES if feeds else 1))
+    errors, warnings = check_half(trial.pair, spread(samples.feeds, MAX_HALF_SAMPLES if feeds else 1))
     return replace(result, fp16=errors, warnings=(*result.warnings, *warnings))
 
 
@@ -64,7 +76,8 @@ def _second_opinion(trial: Trial, failure: Comparison) -> Comparison:
     if size > INTERPRETED_VALUES or len(trial.pair.truth.proto.graph.node) > INTERPRETED_NODES:
         return failure
     fixed = replace(trial.tolerance or tolerance_for(trial.pair, half=False), jitter=0)
-    again = Trial(trial.pair, Samples(trial.samples.generator, feeds), trial.backends, fixed, truth_backend="reference")
+    samples = Samples(trial.samples.generator, feeds)
+    again = Trial(trial.pair, samples, trial.backends, fixed, truth_backend="reference", engine=trial.engine)
     try:
         result = again.run()
     except InputError:  # the interpreter cannot run it
@@ -89,6 +102,6 @@ def _look_behind_saturation(trial: Trial, result: Comparison) -> Comparison:
     return deeper if deeper.status == "failed" else result
 
 
-def _spread(feeds: Sequence[Feed], limit: int) -> list[Feed]:
+def spread(feeds: Sequence[Feed], limit: int) -> list[Feed]:
     count = min(limit, len(feeds))
     return [feeds[index * len(feeds) // count] for index in range(count)]

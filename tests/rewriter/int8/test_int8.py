@@ -119,6 +119,8 @@ def test_the_marker_for_fusing_a_conv_with_an_add_is_no_range(tmp_path):
     proto = model(f"({X}) => (float[1,8,6,6] y) {{ a = Conv(x, w)  y = Add(a, x) }}", w=(8, 8, 1, 1))
     scales = {"x": 0.03125, "a": 1.0, "y": 0.0625}
     assert rewrite(proto, calib=write_cache(tmp_path / "c.cache", **scales)).int8.scales == scales
+    old = rewrite(proto, calib=tmp_path / "c.cache", jetpack="5.1").int8
+    assert old.scales["a"] == old.scales["x"] < 0.1 and old.text.startswith("TRT-8502-")
 
 
 def test_a_norm_is_kept_in_fp16_between_layers_in_int8():

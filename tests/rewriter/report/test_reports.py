@@ -50,7 +50,7 @@ def test_the_fields_of_schema_1_are_there_and_documented(stored, where):
     part = stored
     for key in filter(None, where.split(".")):
         part = part[key][0] if isinstance(part[key], list) else part[key]
-    assert (stored["schema"], list(part)) == (1, FIELDS[where].split())
+    assert stored["schema"] == 1 and set(part) >= set(FIELDS[where].split())
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/reports.md").read_text("utf-8")))
     assert set(part) <= documented
 

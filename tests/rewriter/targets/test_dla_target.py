@@ -31,7 +31,7 @@ CASES = [
     ("float[1,512,8,160] x", "Conv<pads=[1,1,1,1]>(x, w)", {"w": (1, 512, 3, 3)}, "needs 17 banks"),
     ("float[1,768,8,298] x", "Conv(x, w)", {"w": (1, 768, 1, 1)}, "A"),
     ("float[1,768,8,299] x", "Conv(x, w)", {"w": (1, 768, 1, 1)}, "needs 16 banks"),
-    (f"{X}, float[1,4,1,1] w", "Conv(x, w)", {}, "computed at run time"),
+    (f"{X}, float[1,4,1,1] w", "Conv<kernel_shape=[1,1]>(x, w)", {}, "computed at run time"),
     (X, "ConvTranspose<strides=[2,2]>(x, w)", {"w": (4, 4, 2, 2)}, "B"),
     (X, "ConvTranspose<pads=[1,1,1,1]>(x, w)", {"w": (4, 4, 3, 3)}, "padding"),
     (X, "ConvTranspose<group=4>(x, w)", {"w": (4, 1, 3, 3)}, "group count 4 is above 1"),
@@ -52,7 +52,8 @@ CASES = [
     (X, "Clip(x, a, b)", {"a": np.float32(0), "b": np.float32(6)}, "B"),
     (X, "Clip(x, a, b)", {"a": np.float32(0), "b": np.float32(0.5)}, "bounds 0 and 0.5"),
     (X, "Clip(x, a)", {"a": np.float32(0)}, "bounds 0 and inf"),
-    (X, "Slice(x, a, b, c)", {"a": ints(0), "b": ints(2), "c": ints(1)}, "A"),
+    (X, "Slice(x, a, b, c)", {"a": np.int32([0]), "b": np.int32([2]), "c": np.int32([1])}, "A"),
+    (X, "Slice(x, a, b, c)", {"a": ints(0), "b": ints(2), "c": ints(1)}, "not INT32"),
     (X, "Slice(x, a, b, c, b)", {"a": ints(0), "b": ints(2), "c": ints(1)}, "step 2 is not 1"),
     (X, "Transpose<perm=[0,1,3,2]>(x)", {}, "C"),
     ("float[1,1,4,4] x", "Transpose<perm=[1,0,2,3]>(x)", {}, "moves the batch"),
@@ -120,7 +121,7 @@ def test_default_versions():
 def test_later_versions_use_the_rules_of_10_3_and_say_so(jetpack):
     target = select_target("dla-orin", jetpack=jetpack)
     assert target.limits == select_target("dla-orin").limits
-    assert "rules of 10.3" in target.notices[0]
+    assert ("no DLA" if jetpack == "7.2" else "rules of 10.3") in target.notices[0]
 
 
 @pytest.mark.parametrize("version", ["11", "11.1", "11.3"])

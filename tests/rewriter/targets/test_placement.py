@@ -7,7 +7,9 @@ from helpers import model
 from model_helpers import graph_of
 
 from operators.base import ints
-from rewriter.targets import memory
+from operators.ir import Graph
+from rewriter.model.load import load
+from rewriter.targets import engine_spec, memory
 from rewriter.targets.placement import place
 from rewriter.targets.select import select_target
 from rewriter.trtexec import command
@@ -76,7 +78,9 @@ def test_what_trtexec_cannot_pin_is_counted_unpinned(version, name):
 def test_names_and_paths_stay_text_in_the_command(name, key):
     proto = model(ISLAND)
     proto.graph.node[2].name = name
-    line = command.trtexec(PurePosixPath("it's a.onnx"), command.dla_options(placed(proto), ORIN_LIMITS, True))
+    line = command.command_line(
+        PurePosixPath("it's a.onnx"), engine_spec.for_file(load(proto), select_target("dla-orin"), {})
+    )
     words = shlex.split(line)
     assert words[:3] == ["trtexec", "--onnx=it's a.onnx", "--saveEngine=it's a.engine"]
     assert words[-1] == f"--layerDeviceTypes={key}:GPU"
@@ -88,4 +92,7 @@ def test_memory():
     tight = replace(ORIN_LIMITS, tensor_bytes=4 * memory.MIB, weight_bytes=memory.MIB)
     assert not memory.warnings(placement.loadables, ORIN_LIMITS)
     assert "holds 6 MiB" in memory.warnings(placement.loadables, tight)[0]
-    assert "--memPoolSize=dlaSRAM:1,dlaGlobalDRAM:4" in command.dla_options(placement, tight, True)
+    target = select_target("dla-orin")
+    target.limits = tight
+    spec = engine_spec.for_dla(Graph([], [], []), target, placement)
+    assert "--memPoolSize=dlaSRAM:1,dlaGlobalDRAM:4" in command.command_line(PurePosixPath("a.onnx"), spec)

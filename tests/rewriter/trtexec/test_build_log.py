@@ -175,3 +175,18 @@ def test_bad_input(cli, args, cause):
     Path("b.log").write_bytes(NEW.encode())
     run = cli("log", *args)
     assert (run.code, cause in run.err) == (2, True)
+
+
+@pytest.mark.parametrize("width", [60, 80, 97])
+@pytest.mark.parametrize("trimmed", [False, True])
+def test_a_log_that_a_terminal_wrapped(read, width, trimmed):
+    rows = [line[start : start + width] for line in NEW.splitlines() for start in range(0, len(line), width)]
+    assert read("\n".join(row.rstrip() if trimmed else row for row in rows)) == read(NEW)
+
+
+def test_a_build_that_never_asked_for_dla_blames_no_layer(cli):
+    write_model()
+    lines = "V ---------- Layers Running on DLA ----------", "V ---------- Layers Running on GPU ----------"
+    Path("b.log").write_text(log(100300, *lines, "V [GpuLayer] ACTIVATION: Relu_0").replace("--useDLACore=0", ""))
+    run = cli("log", "b.log", "m.onnx", "--input-shape", "x:1x4x4x4")
+    assert run.code == 0 and "never asked for DLA" in run.out and "Relu_0" not in run.out

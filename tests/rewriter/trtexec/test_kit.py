@@ -12,8 +12,10 @@ import numpy as np
 import onnx
 import pytest
 from helpers import ROOT, model
+from model_helpers import normal
 
 from rewriter.errors import InputError
+from rewriter.trtexec.build_log import read_log
 from rewriter.trtexec.exported import read_outputs
 
 needs_shell = pytest.mark.skipif(not shutil.which("sh"), reason="there is no POSIX shell")
@@ -72,6 +74,79 @@ def test_selftests_make_a_kit(cli):
     assert run_on_board() == 0
     assert cli("kit", "compare", "the kit", "--report", "r.json").code == 0
     assert json.loads(Path("r.json").read_text())["outputs"]
+
+
+def write_exact_kit(cli, *flags):
+    text = """(float[1,16,16,3] x) => (float[1,40] y) {
+        t = Transpose<perm=[0,3,1,2]>(x)  c = Conv(t, w)  h = HardSwish(c)  p = GlobalMaxPool(h)  y = Flatten(p) }"""
+    onnx.save(model(text, w=(40, 3, 3, 3)), "in.onnx")
+    np.save("in.npy", normal(4, 16, 16, 3))
+    assert (
+        cli("in.onnx", "out.onnx", "--load-inputs", "in.npy", "--kit", "the kit", "--report", "r.json", *flags).code
+        == 0
+    )
+    return json.loads(Path("r.json").read_text())
+
+
+@needs_shell
+@pytest.mark.parametrize("flags", [[], ["--dla-io"], ["--int8"], ["--int8", "--dla-io"]])
+def test_a_rewrites_kit_builds_the_printed_engine_and_judges_it_through_the_map(cli, flags):
+    printed = shlex.split(write_exact_kit(cli, *flags)["trtexec"])[3:]
+    assert run_on_board() == 0
+    built = read_log(Path("the kit/results/model/build.log")).command.split()
+    assert {flag.replace("out.cache", "cases/model/model.cache") for flag in printed} <= set(built)
+    assert cli("kit", "compare", "the kit").code == 0
+
+    results = Path("the kit/results/model")
+    shutil.copy(results / "1.json", results / "0.json")
+    assert "The models differ" in cli("kit", "compare", "the kit").out
+
+
+@needs_shell
+def test_a_layer_that_ran_on_the_gpu_against_the_prediction_fails_the_kit(cli):
+    write_exact_kit(cli)
+    run_on_board()
+    log = Path("the kit/results/model/build.log")
+    log.write_text(log.read_text().replace("&&&& PASSED", "[I] [TRT] [GpuLayer] CONVOLUTION: Conv_1\n&&&& PASSED"))
+    run = cli("kit", "compare", "the kit")
+    assert run.code == 1 and "Conv_1 ran on the GPU" in run.out
+
+
+@needs_shell
+def test_a_kit_stops_without_its_cache(cli):
+    write_exact_kit(cli, "--int8")
+    Path("the kit/cases/model/model.cache").unlink()
+    assert run_on_board() == 2 and not Path("the kit/results/model").exists()
+
+
+@needs_shell
+def test_a_kit_of_the_first_layout_still_compares(cli):
+    write_kit(cli)
+    Path("the kit/kit.json").write_text('{"schema": 1, "cases": {"model": "dla"}}')
+    assert run_on_board() == 0 and cli("kit", "compare", "the kit").code == 0
+
+
+@needs_shell
+def test_a_long_command_becomes_a_script_that_needs_its_cache(cli):
+    body = "  ".join(f"a{i} = Tan(t{i})  t{i + 1} = Relu(a{i})" for i in range(40))
+    onnx.save(
+        model(f"(float[1,4,8,8] t0) => (float[1,4,8,8] y) {{ {body}  y = Conv(t40, w) }}", w=(4, 4, 1, 1)), "in.onnx"
+    )
+    np.save("in.npy", normal(1, 4, 8, 8) / 1e4)
+    Path("the kit").mkdir()
+    run = cli("in.onnx", "the kit/out.onnx", "--int8", "--load-inputs", "in.npy", "--report", "r.json")
+    assert run.out.endswith("  sh 'the kit/out.build.sh'\n")
+    assert json.loads(Path("r.json").read_text())["trtexec"].count(":GPU") == 39
+    Path("the kit/out.build.sh").rename("the kit/run.sh")
+    assert run_on_board() == 0 and Path("the kit/out.engine").read_text().count(":GPU") == 39
+    Path("the kit/out.cache").unlink()
+    assert run_on_board() == 2
+
+
+def test_a_failed_rewrite_writes_no_kit(cli):
+    onnx.save(model("(float[1,4,8,8] x) => (float[1,4,8,8] y) { y = Tan(x) }"), "in.onnx")
+    assert cli("in.onnx", "out.onnx", "--strict", "--kit", "kit").code == 1
+    assert [path.name for path in Path().iterdir()] == ["in.onnx"]
 
 
 def test_generated_samples_share_one_shape(cli):

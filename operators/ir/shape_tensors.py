@@ -1,0 +1,31 @@
+"""The tensors whose values decide a shape, which TensorRT computes apart and under rules of their own."""
+
+from collections.abc import Iterable, Sequence
+
+from operators.ir.graph import ABSENT, Node, Tensor
+
+LARGEST_SHAPE_TENSOR = 64  # values
+
+_DECIDING_OPERANDS = {
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "Split", "Upsample", "OneHot", "Pad"), (1,)),
+    "ConstantOfShape": (0,),
+    "Range": (0, 1, 2),
+    "Resize": (2, 3),
+    "Slice": (1, 2, 4),
+}
+
+
+def shape_tensors(nodes: Sequence[Node], known: Iterable[Tensor] = ()) -> set[Tensor]:
+    """Those that a node reads as a shape or that are `known` to decide one, and the small ones that they come from."""
+    found = set(known)
+    for node in reversed(nodes):
+        if node.domain:
+            continue
+        found.update(x for index in _DECIDING_OPERANDS.get(node.op, ()) if (x := node.optional(index)))
+        if not found.isdisjoint(node.outputs) and node.op not in ("Shape", "Size"):
+            found.update(x for x in node.inputs if x is not ABSENT and not is_large(x))
+    return found
+
+
+def is_large(tensor: Tensor) -> bool:
+    return tensor.is_static and tensor.size > LARGEST_SHAPE_TENSOR

@@ -1,0 +1,59 @@
+"""What a target makes of a model: of the user's file as it is, and of a result."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from operators.ir import Graph, Node
+from operators.registry import Registry
+from rewriter.model.file import Model
+from rewriter.model.prepare import as_stored
+from rewriter.report import findings
+from rewriter.report.findings import Assessment
+from rewriter.targets.dla import QUANTISED, DlaTarget
+from rewriter.targets.placement import place
+from rewriter.targets.select import Target
+from rewriter.targets.verdict import Verdict
+
+
+def as_it_is(prepared: Model, target: Target, registry: Registry) -> Assessment:
+    """The parser folds and prunes nothing first, so its objections are gathered from the file's own nodes."""
+    graph, parser = prepared.graph, target.parser if isinstance(target, DlaTarget) else target
+    objections = {}
+    if not _is_as_stored(prepared):
+        verdicts = parser.verdicts(as_stored(prepared.file, registry))
+        objections = {node: verdict for node, verdict in verdicts.items() if verdict.status == "refused"}
+    present = {(node.label, node.op): node for node in graph.nodes}
+    refused = {
+        present[key]: verdict for node, verdict in objections.items() if (key := (node.label, node.op)) in present
+    }
+    folded = {node: verdict for node, verdict in objections.items() if (node.label, node.op) not in present}
+    if isinstance(target, DlaTarget):
+        refused = _unparsed(parser.verdicts(graph) | refused)
+        assessment = findings.assess_dla(place(graph, target.for_file(prepared.opset), pin=False, refused=refused))
+    else:
+        assessment = findings.assess_parser(parser.verdicts(graph) | refused)
+    return findings.with_folded(assessment, folded)
+
+
+def as_rewritten(graph: Graph, target: Target) -> Assessment:
+    if isinstance(target, DlaTarget):
+        return findings.assess_dla(place(graph, target, refused=_unparsed(target.parser.verdicts(graph))))
+    return findings.assess_parser(target.verdicts(graph))
+
+
+def _unparsed(verdicts: Mapping[Node, Verdict]) -> dict[Node, Verdict]:
+    """What not even the GPU would get. A Q/DQ node keeps DLA's remedy, which removes it."""
+    refused = {node: verdict for node, verdict in verdicts.items() if verdict.status == "refused"}
+    return {
+        node: replace(verdict, remedy=QUANTISED.remedy) if node.is_op("QuantizeLinear", "DequantizeLinear") else verdict
+        for node, verdict in refused.items()
+    }
+
+
+def _is_as_stored(prepared: Model) -> bool:
+    """Whether preparing left every node and every input's shape as the file has them."""
+    stored, nodes = prepared.file.proto.graph, prepared.graph.nodes
+    same_nodes = len(nodes) == sum(node.op_type != "Constant" for node in stored.node)
+    is_plain = not any(node.subgraphs or node.members or any(x.folded for x in node.inputs) for node in nodes)
+    has_branches = any(node.op_type == "If" for node in stored.node)
+    return same_nodes and is_plain and not (prepared.pinned or has_branches or prepared.file.proto.functions)

@@ -1,0 +1,69 @@
+"""The one description of a build. The printed command, kits, --build and the device backends all follow it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from operators.ir import Graph
+from rewriter.model.file import ModelFile
+from rewriter.model.prepare import prepare
+from rewriter.results.deployment import Buffer
+from rewriter.targets import memory
+from rewriter.targets.dla import DlaTarget
+from rewriter.targets.placement import Placement, layer_name, place
+from rewriter.targets.select import Target
+from rewriter.targets.version import Version
+
+STRONGLY_TYPED_SINCE = Version(11)  # the graph's types decide the precision; --fp16 and --int8 are gone
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSpec:
+    version: Version
+    fp16: bool = False
+    int8: bool = False
+    cache: str | None = None  # the text of the calibration cache
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of the inputs that are open
+    dla_core: int | None = None  # None: for the GPU
+    fallback: bool = False
+    weight_pool: int | None = None  # bytes, where the default is too small
+    pinned: tuple[str, ...] = ()  # layers that stay on the GPU
+    inputs: tuple[Buffer, ...] = ()  # their formats, unless TensorRT is left to reformat
+    outputs: tuple[Buffer, ...] = ()
+
+    @property
+    def is_strongly_typed(self) -> bool:
+        return self.version >= STRONGLY_TYPED_SINCE
+
+
+def for_gpu(graph: Graph, version: Version, fp16: bool) -> EngineSpec:
+    """Each open dimension is taken to be 1."""
+    open_inputs = {x.name: x.shape for x in graph.inputs if x.shape is not None and not x.is_static}
+    shapes = {name: [dim if isinstance(dim, int) else 1 for dim in shape] for name, shape in open_inputs.items()}
+    return EngineSpec(version=version, fp16=fp16, int8=_is_quantised(graph), shapes=shapes)
+
+
+def for_dla(graph: Graph, target: DlaTarget, placement: Placement) -> EngineSpec:
+    """In FP16, with GPU fallback."""
+    weights = memory.weight_bytes(placement.loadables)
+    return EngineSpec(
+        version=target.version,
+        fp16=True,
+        int8=_is_quantised(graph),
+        dla_core=0,
+        fallback=True,
+        weight_pool=1 << weights.bit_length() if weights > target.limits.weight_bytes else None,
+        pinned=tuple(map(layer_name, placement.pinned)),
+    )
+
+
+def for_file(file: ModelFile, target: Target, input_shapes: Mapping[str, Sequence[int]]) -> EngineSpec:
+    """The build of a model that is not rewritten in this run."""
+    is_dla = isinstance(target, DlaTarget)
+    graph = prepare(file, input_shapes=input_shapes, static=is_dla, keep_functions=target.keeps_functions).graph
+    if isinstance(target, DlaTarget):
+        return for_dla(graph, target, place(graph, target))
+    return for_gpu(graph, target.version, fp16=False)
+
+
+def _is_quantised(graph: Graph) -> bool:
+    return any(node.is_op("QuantizeLinear", "DequantizeLinear") for node in graph.walk())
