@@ -53,6 +53,10 @@ class Options:
         return replace(self, int8=self.int8 or self.calib is not None)
 
     @property
+    def lifts_budget(self) -> bool:
+        return self.all_dla or self.strict
+
+    @property
     def files_read(self) -> tuple[object, ...]:
         """What no file of this run may be written over."""
         return self.load_inputs, self.calib, *self.operators

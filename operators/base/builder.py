@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from operators.base.budget import Budget
 from operators.base.limits import Limits
 from operators.ir import Decline, schemas
 from operators.ir.bounds import propagate
@@ -23,9 +24,13 @@ class Builder:
     """Collects the nodes of one replacement. It names them, wraps constants, infers shapes and folds constants."""
 
     def __init__(
-        self, prefix: str, limits: Limits | None = None, decompose: Callable[[Node, Builder], Results] | None = None
+        self,
+        prefix: str,
+        limits: Limits | None = None,
+        decompose: Callable[[Node, Builder], Results] | None = None,
+        budget: Budget | None = None,
     ) -> None:
-        self.prefix = prefix
+        self.prefix, self.budget = prefix, budget or Budget()
         self.nodes: list[Node] = []
         self._limits, self._decompose = limits, decompose
 

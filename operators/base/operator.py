@@ -11,6 +11,7 @@ from typing import ClassVar
 
 from operators.base.builder import Builder, Results
 from operators.base.case import Case
+from operators.base.limits import Limits
 from operators.ir.graph import Node
 
 
@@ -28,6 +29,7 @@ class Approximation:
     fp32_error: float
     fp16_error: float
     measure: str = "absolute"
+    magnifiable: bool = False  # its results near 0 are off by the stated error, and not just in proportion
 
 
 class Operator(ABC):
@@ -55,6 +57,15 @@ class Operator(ABC):
     def matches(self, node: Node) -> bool:
         """Whether a node of one of `op_types` is this operator's business. If so, declining gives the reason."""
         return node.domain in self.domains
+
+    def screen(self, node: Node, limits: Limits) -> None:
+        """Declines what no option would help with, so that none is recommended in vain."""
+        return
+
+    def error_near_zero(self, node: Node) -> float:
+        """The absolute error of the smallest results, which a Log or a Div behind them would magnify."""
+        stated = self.approximation
+        return stated.fp32_error if stated and stated.magnifiable else 0.0
 
     @abstractmethod
     def generate(self) -> Iterator[Case]:

@@ -10,6 +10,8 @@ from operators.ir.fp16 import FP16_MAX, FP16_NORMAL
 from operators.ir.graph import FLOATS
 
 SPELLED_OUT = "spelled-out"  # the domain of a node that stands for several recognised ones; never written to a model
+_LARGEST_PLAIN_SHIFT = 256  # a mean of 8-bit pixels
+_LARGEST_CANCELLED_TERM = 16  # FP16 rounds it by under 1% of a result near 1
 MIXED = "absolute up to 1, then relative"  # a measure of error
 
 
@@ -34,6 +36,14 @@ def scale_and_shift(norm: Node) -> tuple[Array, Array]:
     scale, shift, mean, variance = map(wide, norm.inputs[1:])
     scale = scale / np.sqrt(variance + norm["epsilon"])
     return scale, shift - mean * scale
+
+
+def cancels(shift: Array, scaled_shift: Array) -> bool:
+    """Whether FP16 could lose the signal if a shift were made after a scale, and not before it.
+
+    (x - 8192) / 30 is exact in its first step. As x * a + b, both terms are near 273 and are rounded at that size.
+    """
+    return bool(np.abs(shift).max() > _LARGEST_PLAIN_SHIFT or np.abs(scaled_shift).max() > _LARGEST_CANCELLED_TERM)
 
 
 def scaled(x: Tensor, factor: Array | float) -> Tensor:

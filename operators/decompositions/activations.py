@@ -56,8 +56,9 @@ class ClipToAnyBounds(Decomposition):
                 x = x if limit is None else b.op(op, x, limit)
             return x
         low, high = bounds.clip_limits(node)
-        if bounds.of(x).finite:  # then a bound beyond FP16's range never acts
-            low, high = -math.inf if low <= -FP16_MAX else low, math.inf if high >= FP16_MAX else high
+        # A bound beyond FP16's range never acts on a finite value, and float32's largest is how exporters say "none".
+        idle = FP16_MAX if bounds.of(x).finite else 1e38
+        low, high = -math.inf if low <= -idle else low, math.inf if high >= idle else high
         for bound in (low, high):
             require(abs(bound) <= FP16_MAX or math.isinf(bound), f"its bound {bound:.3g} is beyond FP16's range")
         return x if (low, high) == (-math.inf, math.inf) else clamp(b, x, low, high)

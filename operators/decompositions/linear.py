@@ -5,8 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from operators.base import Builder, Case, Decomposition, Input, Node, Tensor, require, weights
+from operators.base import Builder, Case, Decomposition, Input, Node, Tensor, weights
 from operators.base.terms import along, finite, real, scaled
+from operators.ir.integers import largest_divisor
+
+_LONGEST_TRIANGLE, _BLOCK = 256, 32
 
 
 class Gemm(Decomposition):
@@ -29,19 +32,34 @@ class Gemm(Decomposition):
 
 
 class CumSum(Decomposition):
-    """x @ a triangle of ones"""
+    """x @ a triangle of ones; a long axis in blocks, each with the total of those before it"""
 
     def generate(self) -> Iterator[Case]:
         yield Case([(1, 6, 3, 4), np.int64(1)])
         yield Case([(2, 3, 5), np.int32(-1)], exclusive=1, reverse=1)
         yield Case([(7,), np.int64(0)], exclusive=1)
-        yield Case([(8193,), np.int64(0)]).declined("above 8192")
+        yield Case([Input((1, 2, 3, 300), range=(0, 1)), np.int64(3)])
+        yield Case([Input((1, 1031, 2), range=(0, 1)), np.int64(1)], exclusive=1, reverse=1)
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, axis = finite(real(node.inputs[0])), node.axis()
-        require(x.length(axis) <= b.limits.axis, f"its axis of {x.length(axis)} is above {b.limits.axis}")
-        later = np.tri(x.length(axis), k=-node["exclusive"], dtype=x.numpy_dtype)
-        return along(b, x, axis, later if node["reverse"] else later.T)
+        return _scan(b, x, axis, node["exclusive"], node["reverse"])
+
+
+def _scan(b: Builder, x: Tensor, axis: int, exclusive: int, reverse: int) -> Tensor:
+    """Each level of blocks shortens the axis by a factor, so the weights do not grow with its square."""
+    length = x.length(axis)
+    if length <= _LONGEST_TRIANGLE:
+        later = np.tri(length, k=-exclusive, dtype=x.numpy_dtype)
+        return along(b, x, axis, later if reverse else later.T)
+    block = largest_divisor(length, _BLOCK)
+    block = block if block >= _BLOCK // 4 else _BLOCK
+    if padding := -length % block:
+        x = b.op("Pad", x, [0] * (x.rank + axis) + [padding] + [0] * (x.rank - axis - 1))
+    blocks = b.reshape(x, (*x.dims[:axis], x.length(axis) // block, block, *x.dims[axis + 1 :]))
+    before = _scan(b, b.sum(blocks, [axis + 1]), axis, 1, reverse)
+    y = b.reshape(_scan(b, blocks, axis + 1, exclusive, reverse) + before, x.dims)
+    return b.slice(y, axis, 0, length) if padding else y
 
 
 class Einsum(Decomposition):

@@ -11,11 +11,12 @@ from operators.decompositions.arithmetic import single_exponent, whole_power
 from operators.decompositions.logic import select
 from operators.decompositions.smooth import polynomial
 from operators.ir import bounds
+from operators.ir.decline import RangeDecline
 
 LONGEST_LOG_SOFTMAX = 1 << 16
 
 _SHOWN = f"proved, or seen with {bounds.MARGIN}x margin"
-_REMEDY = "--load-inputs can show the range"
+_ROOT_SHORTFALL = 7e-6  # the most by which a root is too small, below the first knot
 
 
 def span(x: Tensor, least: float) -> tuple[float, float]:
@@ -25,14 +26,18 @@ def span(x: Tensor, least: float) -> tuple[float, float]:
 
 
 def inverse(b: Builder, x: Tensor) -> Tensor:
-    require(bounds.is_clear_of_zero(real(x)), f"its divisor is not known to stay clear of 0: {_REMEDY}")
+    require(bounds.is_clear_of_zero(real(x)), "its divisor is not known to stay clear of 0", RangeDecline)
     low, high = span(x, bounds.SMALLEST_DIVISOR)
     return powers.reciprocal(b, x, low, high) if bounds.of(x).low > 0 else -powers.reciprocal(b, -x, low, high)
 
 
 def inverse_root(b: Builder, x: Tensor) -> Tensor:
-    require(bounds.of(real(x)).low >= 0, f"its operand is not known to be 0 or more: {_REMEDY}")
+    require(bounds.of(real(x)).low >= 0, "its operand is not known to be 0 or more", RangeDecline)
     return powers.rsqrt(b, finite(x), *span(x, powers.SMALLEST_RADICAND))
+
+
+def _root_error(node: Node) -> float:
+    return _ROOT_SHORTFALL if bounds.of(node.inputs[0]).low < powers.SMALLEST_RADICAND else 0.0
 
 
 def _positive(op: str, *, floor: float = 0.01) -> Case:
@@ -74,6 +79,9 @@ class Sqrt(Decomposition):
         yield Case([Input((2, 5), np.float16, (0, 3000))]).using(load_inputs=True)
         yield Case([Input((2, 5), range=(0, 9))]).declined("--load-inputs")
 
+    def error_near_zero(self, node: Node) -> float:
+        return _root_error(node)
+
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         return node.inputs[0] * inverse_root(b, node.inputs[0])
 
@@ -94,6 +102,9 @@ class HalfOrNegativePower(Decomposition):
             yield Case([Input((2, 5), range=(0.1, 9)), np.float32(exponent)]).using(load_inputs=True)
         yield Case([Input((2, 5), range=(0.1, 9)), np.float32(0.3)]).declined("multiple of 1/2")
 
+    def error_near_zero(self, node: Node) -> float:
+        return _root_error(node) if single_exponent(node) == 0.5 else 0.0
+
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, exponent = real(node.inputs[0]), float(node.inputs[1].array.flat[0])
         require((2 * exponent).is_integer(), f"exponent {exponent:g} is not a multiple of 1/2")
@@ -108,7 +119,7 @@ class HalfOrNegativePower(Decomposition):
 class Log(Decomposition):
     """c + the sum of tanh(x * r^k) * log(r) over k"""
 
-    approximation = Approximation(f"x >= 2^-15, {_SHOWN}", 2e-5, 1.5e-2)
+    approximation = Approximation(f"x >= 2^-15, {_SHOWN}", 2e-5, 1.5e-2, magnifiable=True)
 
     def generate(self) -> Iterator[Case]:
         yield _positive("Log(p)")
@@ -117,7 +128,7 @@ class Log(Decomposition):
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x = real(node.inputs[0])
-        require(bounds.is_clear_of_zero(x) and bounds.of(x).low > 0, f"it is not known to stay above 0: {_REMEDY}")
+        require(bounds.is_clear_of_zero(x) and bounds.of(x).low > 0, "it is not known to stay above 0", RangeDecline)
         return powers.log(b, x, *span(x, bounds.SMALLEST_DIVISOR))
 
 

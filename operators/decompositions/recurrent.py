@@ -94,6 +94,7 @@ def _activations(node: Node, b: Builder, default: Sequence[str]) -> list[Activat
 
 class _Recurrent(Decomposition):
     gates: ClassVar[int]
+    layers_per_step: ClassVar[int]  # at the least
     states: ClassVar[int] = 1
     default_activations: ClassVar[tuple[str, ...]]
 
@@ -114,6 +115,7 @@ class _Recurrent(Decomposition):
         yield self.case(None, (2, 1, 5), layout=1)
         yield self.case(steps=1, dtype=np.float16)
         yield self.case(Input((2,), np.int32, (1, 3))).declined("run time")
+        yield self.case(steps=500).declined("above the budget of 1,000")
         yield self.case(steps=MOST_STEPS + 1).declined(f"above {MOST_STEPS}")
 
     def reconstruct(self, node: Node, b: Builder) -> list[Tensor]:
@@ -146,6 +148,7 @@ class _Recurrent(Decomposition):
 
     def _require_affordable(self, b: Builder, node: Node, steps: int, directions: int) -> None:
         require(steps * directions <= MOST_STEPS, f"it unrolls to {steps * directions} steps, above {MOST_STEPS}")
+        b.budget.admit_layers(node.op, steps * directions * self.layers_per_step, "at least ")
         copies, most = 2 * steps * node.inputs[2].size >> 20, b.limits.weight_bytes >> 20
         require(copies <= most, f"its steps would hold {copies} MiB of weights, above {most}")
 
@@ -169,7 +172,7 @@ def _unroll(
 class RNN(_Recurrent):
     """h = f(x @ W + h @ R + B), unrolled up to 1024 steps"""
 
-    gates = 1
+    gates, layers_per_step = 1, 3
     default_activations = ("Tanh",)
 
     def generate(self) -> Iterator[Case]:
@@ -186,7 +189,7 @@ class RNN(_Recurrent):
 class GRU(_Recurrent):
     """z, r = f(x @ W + h @ R + B); n = g(x @ Wn + r * h @ Rn + Bn); h = n + z * (h - n), unrolled up to 1024 steps"""
 
-    gates = 3
+    gates, layers_per_step = 3, 10
     default_activations = ("Sigmoid", "Tanh")
 
     def generate(self) -> Iterator[Case]:
@@ -214,7 +217,7 @@ class GRU(_Recurrent):
 class LSTM(_Recurrent):
     """i, o, f, g = gates(x @ W + h @ R + c * P + B); c = f * c + i * g; h = o * tanh(c), unrolled up to 1024 steps"""
 
-    gates = 4
+    gates, layers_per_step = 4, 12
     states = 2
     default_activations = ("Sigmoid", "Tanh", "Tanh")
 

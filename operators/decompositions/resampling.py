@@ -1,4 +1,4 @@
-"""A static Resize as one constant matrix for each axis.
+"""A static Resize as one constant linear map for each axis.
 
 Coordinates are computed in float32 and in ONNX Runtime's order of operations, which decides the ties of `nearest`.
 """
@@ -22,20 +22,42 @@ class _Axis:
     roi: tuple[float, float]
 
 
-def axis_matrices(node: Node) -> dict[int, Array]:
-    """For each axis that a Resize or Upsample changes, the float64 matrix of shape (out, in) that it applies."""
-    matrices = cropping_matrices(node)
-    is_linear = not node.get("extrapolation_value") or all(matrix.any(axis=1).all() for matrix in matrices.values())
+@dataclass(frozen=True)
+class Filter:
+    """What each output along one axis is made of. Unlike its matrix, this does not grow with the axis's square."""
+
+    inputs: int
+    taps: Array  # (outputs, k) positions in the input
+    weights: Array  # (outputs, k), in float64
+
+    def matrix(self, outputs: range | None = None, inputs: range | None = None) -> Array:
+        """Of shape (outputs, inputs), or the block of it that holds all the taps of some outputs."""
+        rows, columns = outputs or range(len(self.taps)), inputs or range(self.inputs)
+        matrix = np.zeros((len(rows), len(columns)))
+        np.add.at(matrix, (np.arange(len(rows))[:, None], self.taps[rows] - columns.start), self.weights[rows])
+        return matrix
+
+    def reads(self, outputs: range) -> range:
+        return range(self.taps[outputs].min(), self.taps[outputs].max() + 1)
+
+    def apply(self, values: Array) -> Array:
+        return np.asarray((values[self.taps] * self.weights).sum(1))
+
+
+def axis_filters(node: Node) -> dict[int, Filter]:
+    """For each axis that a Resize or Upsample changes, the linear map that it applies."""
+    filters = cropping_filters(node)
+    is_linear = not node.get("extrapolation_value") or all(each.weights.any(axis=1).all() for each in filters.values())
     require(is_linear, "it fills what lies outside the crop with a value other than 0")
-    return matrices
+    return filters
 
 
-def cropping_matrices(node: Node) -> dict[int, Array]:
-    """The same, leaving `extrapolation_value` to the caller: it belongs wherever a row is all zeros."""
+def cropping_filters(node: Node) -> dict[int, Filter]:
+    """The same, leaving `extrapolation_value` to the caller: it belongs wherever all weights are zero."""
     axes = _changed_axes(node)
     keeps_shape = all(axis.old == axis.new for axis in axes.values())
     require(not (axes and keeps_shape), _AMBIGUOUS)  # ONNX Runtime would copy its input
-    return {index: _matrix(node, axis) for index, axis in axes.items()}
+    return {index: _axis_filter(node, axis) for index, axis in axes.items()}
 
 
 def _changed_axes(node: Node) -> dict[int, _Axis]:
@@ -71,17 +93,15 @@ def _sizes(node: Node, axes: list[int]) -> dict[int, int]:
     return {axis: y.length(axis) for axis in axes if x.shape[axis] is None or x.shape[axis] != y.shape[axis]}
 
 
-def _matrix(node: Node, axis: _Axis) -> Array:
+def _axis_filter(node: Node, axis: _Axis) -> Filter:
     at = _coordinates(node, axis)
-    matrix = np.zeros((axis.new, axis.old))
     if node["mode"] == "nearest":
         taps, weights = _nearest(node, at, axis)[:, None], np.ones((axis.new, 1))
     else:
         taps, weights = _filter(node, at.astype(np.float64), axis)
-    np.add.at(matrix, (np.arange(axis.new)[:, None], np.clip(taps, 0, axis.old - 1).astype(np.int64)), weights)
     if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        matrix[(at < 0) | (at > axis.old - 1)] = 0
-    return matrix
+        weights[(at < 0) | (at > axis.old - 1)] = 0
+    return Filter(axis.old, np.clip(taps, 0, axis.old - 1).astype(np.int64), weights)
 
 
 def _coordinates(node: Node, axis: _Axis) -> Array:

@@ -35,7 +35,7 @@ def _cases(**attrs: float | str) -> Iterator[Case]:
 class Gelu(Decomposition):
     """x * sigmoid(x * p(min(abs(x), 6)))"""
 
-    approximation = Approximation("any x", 6e-6, 1.5e-3, MIXED)
+    approximation = Approximation("any x", 6e-6, 1.5e-3, MIXED, magnifiable=True)
 
     def generate(self) -> Iterator[Case]:
         yield from _cases()
@@ -54,7 +54,7 @@ class Gelu(Decomposition):
 class Erf(Decomposition):
     """tanh(x * p(min(abs(x), 4)))"""
 
-    approximation = Approximation("any x", 5e-6, 1e-3)
+    approximation = Approximation("any x", 5e-6, 1e-3, magnifiable=True)
 
     def generate(self) -> Iterator[Case]:
         yield from _cases()
@@ -67,7 +67,7 @@ class Erf(Decomposition):
 class Mish(Decomposition):
     """x * s * p(s), with s = sigmoid(x - 3 / 8)"""
 
-    approximation = Approximation("any x", 1.5e-5, 2e-3, MIXED)
+    approximation = Approximation("any x", 1.5e-5, 2e-3, MIXED, magnifiable=True)
 
     def generate(self) -> Iterator[Case]:
         yield from _cases()
@@ -96,7 +96,7 @@ class Elu(Decomposition):
     """relu(x) + alpha * t * p(t), with t = tanh(relu(-x) / 2); Selu and Celu scale it"""
 
     ops = ("Elu", "Selu", "Celu")
-    approximation = Approximation("any x", 3e-5, 3e-3, MIXED)
+    approximation = Approximation("any x", 3e-5, 3e-3, MIXED, magnifiable=True)
 
     def generate(self) -> Iterator[Case]:
         yield from _cases()
@@ -117,7 +117,7 @@ class Elu(Decomposition):
 class Softsign(Decomposition):
     """x * Reciprocal(1 + abs(x))"""
 
-    approximation = Approximation("any x", 1.3e-5, 2e-3)
+    approximation = Approximation("any x", 1.3e-5, 2e-3, magnifiable=True)
 
     def generate(self) -> Iterator[Case]:
         yield from _cases()

@@ -6,7 +6,7 @@ Ranges come from interval arithmetic.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
 from typing import TypeAlias
@@ -92,7 +92,7 @@ def propagate(node: Node) -> None:
     observed = (low, high) != _ANY and any(bounds.observed for bounds in known)
     for tensor in node.writes:
         if tensor.dtype in _REALS and not tensor.bounds.observed:
-            tensor.bounds = Bounds(low, high, finite, observed)
+            tensor.bounds = Bounds(low, high, finite or tensor.bounds.cleaned, observed, tensor.bounds.cleaned)
         elif tensor.dtype in (TensorProto.UNDEFINED, TensorProto.BFLOAT16):
             tensor.bounds = Bounds(finite=finite)
 
@@ -110,13 +110,13 @@ def wanted_ranges(graph: Graph) -> list[Tensor]:
     return list(dict.fromkeys(wanted))
 
 
-def observe(tensor: Tensor, low: float, high: float) -> None:
-    """Record the range that real inputs gave, widened by MARGIN away from zero and towards it."""
+def observe(tensor: Tensor, low: float, high: float, also: Sequence[float] = ()) -> None:
+    """Record the range that real inputs gave, widened by MARGIN away from zero and towards it, and to hold `also`."""
     known = of(tensor)
     if low <= high and max(-low, high) <= FP16_MAX and (low >= 0 or high < 0):  # only a sign is of use
         low = max(min(low * MARGIN, low / MARGIN), known.low)
         high = min(max(high * MARGIN, high / MARGIN), known.high)
-        tensor.bounds = Bounds(low, high, observed=True)
+        tensor.bounds = Bounds(min([low, *also]), max([high, *also]), observed=True)
 
 
 def is_clear_of_zero(tensor: Tensor) -> bool:

@@ -9,6 +9,18 @@ class BatchDecline(Decline):
     """The batch axis stands in the way, so the rewrite may succeed with the batch folded into other axes."""
 
 
+class RangeDecline(Decline):
+    """The form holds only on a range, which real inputs might show."""
+
+
+class SizeDecline(Decline):
+    """The form is out of proportion to what it replaces."""
+
+
+class WeightDecline(SizeDecline):
+    """It is so in its weights."""
+
+
 def require(condition: object, reason: str, kind: type[Decline] = Decline) -> None:
     if not condition:
         raise kind(reason)

@@ -49,6 +49,7 @@ class Bounds:
     high: float = math.inf
     finite: bool = True  # False where inf or NaN may occur, in FP16 too, so that 0 * x is not 0
     observed: bool = False  # the range rests on the user's inputs, not on a proof
+    cleaned: bool = False  # finite whatever it is computed from, since the model has dealt with NaN and inf by here
 
 
 @dataclass(eq=False, repr=False)
@@ -164,6 +165,14 @@ class Origin:
     operators: tuple[str, ...] = ()  # the operator that rewrote it, then those that legalised the parts
 
 
+@dataclass(frozen=True)
+class Hold:
+    """Why a node stays on the GPU as it is, whatever DLA would take."""
+
+    reason: str
+    float32: bool = False  # and FP16 would ruin it there too
+
+
 @dataclass(eq=False, repr=False)
 class Node:
     """One operation, to be read at its own `opset`. Passes make new nodes and leave old ones as they are."""
@@ -177,6 +186,7 @@ class Node:
     opset: int = 17  # the version of `domain`
     source: onnx.NodeProto | None = None  # lends its attributes and metadata; drop it when `attrs` change
     origin: Origin | None = None  # None for a node of the user's model
+    hold: Hold | None = None
     members: tuple[Node, ...] = ()  # the spelled-out nodes that a recognised form stands for
 
     @property

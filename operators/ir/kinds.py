@@ -21,4 +21,6 @@ POOLS = ("AveragePool", "LpPool", "MaxPool")
 CONVS = ("Conv", "ConvTranspose")
 RECURRENT = ("GRU", "LSTM", "RNN")
 WEIGHTED = (*CONVS, "Gemm", "MatMul", "Einsum", *RECURRENT)
+STATICALLY_QUANTISED = ("QLinear", "QGemm")  # these two are how such types begin
+DYNAMICALLY_QUANTISED = ("ConvInteger", "MatMulInteger", "DynamicQuantize")
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")

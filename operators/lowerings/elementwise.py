@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from operators.base import Builder, Case, Decomposition, Input, Node, Tensor, floats, require, weights
-from operators.base.terms import scale_and_shift
+from operators.base.terms import cancels, scale_and_shift, wide
 from operators.ir import bounds
+from operators.ir.fp16 import FP16_MAX, to_fp16
 from operators.lowerings.lowering import Lowering
 from operators.views.elementwise import combine, each
 from operators.views.layers import Layers
@@ -76,7 +77,11 @@ class BatchNormalization(Decomposition):
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         require(not node.get("training_mode") and len(node.writes) == 1, "it is in training mode")
         x = node.inputs[0]
-        scale, shift = (vector.reshape(-1, *[1] * (x.rank - 2)) for vector in scale_and_shift(node))
+        vectors = (*scale_and_shift(node), wide(node.inputs[2]), wide(node.inputs[3]))
+        scale, shift, bias, mean = (vector.reshape(-1, *[1] * (x.rank - 2)) for vector in vectors)
+        if cancels(np.zeros(1), mean * scale) and np.abs(mean).max() <= FP16_MAX:
+            rounded = to_fp16(mean).astype(np.float64)
+            x, shift = x - rounded, bias + (rounded - mean) * scale
         return b.op("Add", x * scale, shift)
 
 

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from operators.base import Case, Node, require, weights
+from operators.base import Case, Limits, Node, require, weights
+from operators.base.terms import real
+from operators.ir.fp16 import FP16_BYTES
 from operators.lowerings.lowering import Lowering
 from operators.views import moves
 from operators.views.elementwise import combine
@@ -86,15 +88,18 @@ class MatMulOfActivations(Lowering):
         for shapes in ([(1, 2, 9, 4), (1, 2, 4, 7)], [(3, 4), (4, 5)], [(2, 1, 3, 4), (5, 4, 2)], [(4,), (2, 4, 3)]):
             yield Case(shapes).using(all_dla=True)
         yield Case([(1, 2, 9, 4), (1, 2, 4, 7)]).using(all_dla=False).declined("--all-dla")
-        yield Case([(1, 600, 600), (1, 600, 600)]).using(all_dla=True).declined("MiB")
+        yield Case([(1, 600, 600), (1, 600, 600)]).using(all_dla=False).declined("MiB")
+
+    def screen(self, node: Node, limits: Limits) -> None:
+        products = real(node.outputs[0]).size * node.inputs[0].length(-1)
+        needed, limit = 3 * FP16_BYTES * products, limits.tensor_bytes  # two operands and a product
+        require(needed <= limit, f"its products need {needed >> 20} MiB, which is above {limit >> 20} MiB")
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:
         a, b = (layers.value(x) for x in node.inputs)
         a = moves.reshape(layers, a, (*a.shape[:-2], *(a.shape[-2:-1] or [1]), a.shape[-1], 1))
         b = moves.reshape(layers, b, (*b.shape[:-2], 1, *(b.shape[-2:] if len(b.shape) > 1 else (*b.shape, 1))))
         shape = np.broadcast_shapes(a.shape, b.shape)
-        needed, limit = 3 * 2 * math.prod(shape), layers.limits.tensor_bytes  # two operands and a product, in FP16
-        require(needed <= limit, f"its products need {needed >> 20} MiB, which is above {limit >> 20} MiB")
         row, term, column = range(len(shape) - 3, len(shape))
         a = moves.whole(layers, moves.expand(layers, a, (*shape[:-1], 1)))
         a = _in_line(layers, a, row, term, column, shape[column])

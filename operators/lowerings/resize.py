@@ -1,24 +1,26 @@
 """Resize in any static form, as a constant linear map of each axis."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from operators.base import Array, Case, Input, Node, floats, ints
-from operators.decompositions.resampling import axis_matrices
+from operators.base import Array, Case, Input, Node, Tensor, floats, ints
+from operators.decompositions.resampling import Filter, axis_filters
 from operators.ir.window import Window, along
 from operators.lowerings.lowering import Lowering
 from operators.views import moves, stored
 from operators.views.convolve import convolve
 from operators.views.frame import frame_for
-from operators.views.kernel import Kernel
+from operators.views.kernel import MOST_BANDS, Kernel
 from operators.views.layers import Layers
 from operators.views.layout import C
 from operators.views.linear import linear
-from operators.views.sliding import spatial_homes
-from operators.views.value import Value
+from operators.views.sliding import spatial_homes, tiled
+from operators.views.value import Value, View, pieces, spans
 
 _ROUNDING = 1e-4  # runtimes work out coordinates in float32, which the weights show on long axes
+_LARGEST_BLOCK = 1 << 22  # of a matrix that is built whole, before its bands are cut out
+_TILE = 2048  # outputs
 
 
 class Resize(Lowering):
@@ -37,47 +39,96 @@ class Resize(Lowering):
         yield Case([(1, 2, 3, 100), None, None, ints(1, 2, 3, 230)], **aligned)
         yield Case([(1, 3, 4, 5), None, floats(1, 1, 2, 2)], mode="cubic")
         yield Case([(1, 3, 10), None, floats(1, 1, 2)], mode="linear")
+        yield Case([(1, 2, 9000), None, floats(1, 1, 2)], mode="linear")
+        yield Case([(1, 2, 9000), None, floats(1, 1, 0.5)], mode="linear")
+        yield Case([(1, 2, 2400), None, floats(1, 1, 1.25)], mode="linear").using(all_dla=True)
         yield Case([(1, 3, 4, 5), None, Input((4,), values=floats(1, 1, 2, 2))]).declined("not static")
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:
         x = layers.value(node.inputs[0])
-        matrices = axis_matrices(node)
-        for axis in sorted(matrices, key=lambda axis: len(matrices[axis]) / node.inputs[0].dims[axis]):
-            x = _resampled(layers, x, axis, matrices[axis])
+        filters = axis_filters(node)
+        for axis in sorted(filters, key=lambda axis: len(filters[axis].taps) / filters[axis].inputs):
+            x = resampled(layers, x, axis, filters[axis])
         return x
 
 
-def _resampled(layers: Layers, x: Value, axis: int, matrix: Array) -> Value:
-    outputs, inputs = matrix.shape
-    if (np.count_nonzero(matrix, axis=1) == 1).all() and np.allclose(matrix.sum(1), 1, rtol=0, atol=1e-6):
-        return moves.pick(layers, x, {axis: matrix.argmax(1)})
+def resampled(layers: Layers, x: Value, axis: int, each: Filter) -> Value:
+    outputs, inputs = len(each.taps), each.inputs
+    heaviest = each.taps[np.arange(outputs), np.abs(each.weights).argmax(1)]
+    picks = ((each.taps == heaviest[:, None]) | (each.weights == 0)).all()
+    if picks and np.allclose(each.weights.sum(1), 1, rtol=0, atol=1e-6):
+        return moves.pick(layers, x, {axis: heaviest})
     scale, stride = outputs // inputs, inputs // outputs
-    interpolates = outputs == scale * inputs and np.allclose(matrix, _half_pixel(inputs, scale), rtol=0, atol=_ROUNDING)
-    averages = inputs == stride * outputs and np.array_equal(matrix, np.kron(np.eye(outputs), matrix[0, :stride]))
-    if not (interpolates or averages) or outputs + 2 * scale > layers.limits.axis:
-        layers.require_finite()
-        return linear(layers, x, axis, matrix.T)
+    if outputs == scale * inputs and _agree(each, _half_pixel(inputs, scale), max(_ROUNDING, inputs * 2.0**-23)):
+        if 8 * scale <= layers.limits.axis:
+            return _interpolated(layers, x, axis, scale)
+    elif inputs == stride * outputs:
+        first = each.matrix(range(1))[0, :stride]
+        blocks = Filter(inputs, np.arange(inputs).reshape(outputs, stride), np.tile(first, (outputs, 1)))
+        if _agree(each, blocks, 1e-12):
+            layers.require_finite()
+            window = {axis: Window(stride, stride)}
+            return tiled(layers, x, window, lambda view, own: _smoothed(layers, view, axis, first, own[axis]))
+    return _by_matrix(layers, x, axis, each)
+
+
+def _agree(one: Filter, other: Filter, tolerance: float) -> bool:
+    """Whether two filters are the same map, by what they make of values with no pattern."""
+    probes = np.random.default_rng(0).uniform(-1, 1, (4, one.inputs))
+    return all(np.allclose(one.apply(probe), other.apply(probe), rtol=0, atol=2 * tolerance) for probe in probes)
+
+
+def _by_matrix(layers: Layers, x: Value, axis: int, each: Filter) -> Value:
+    layers.require_finite()
+    outputs = len(each.taps)
+    if outputs * each.inputs <= _LARGEST_BLOCK:
+        return linear(layers, x, axis, each.matrix().T)
+    longest = min(_TILE, max(_TILE * outputs // each.inputs, 1))
+    blocks = [(own, each.reads(own)) for own in spans(outputs, longest)]
+    layers.budget.reserve(sum(len(own) * len(read) for own, read in blocks) // MOST_BANDS)
+    parts = [linear(layers, moves.take(layers, x, axis, read), axis, each.matrix(own, read).T) for own, read in blocks]
+    return pieces(axis, parts)
+
+
+def _interpolated(layers: Layers, x: Value, axis: int, scale: int) -> Value:
+    """DLA's own linear Resize, or its equal. A long axis goes in tiles, each with one neighbour on either side."""
+    inputs, most = x.shape[axis], layers.limits.axis // scale - 2
+    if inputs > most:
+        parts = []
+        for own in spans(inputs, most - 2):
+            read = range(max(own.start - 1, 0), min(own.stop + 1, inputs))
+            y = _interpolated(layers, moves.take(layers, x, axis, read), axis, scale)
+            parts.append(moves.pick(layers, y, {axis: np.arange(len(own) * scale) + (own.start - read.start) * scale}))
+        return pieces(axis, parts)
     if scale > layers.limits.resize_linear:
         # Linear interpolation is nearest, averaged over one input's width, with the edges repeated.
         x = moves.pick(layers, x, {axis: np.pad(np.arange(inputs), 1, "edge")})
         x = moves.pick(layers, x, {axis: np.repeat(np.arange(inputs + 2), scale)})
-    view = moves.whole(layers, x)
-    home = spatial_homes(view, [axis])[axis]
-    frame = frame_for(layers, view, {axis: home}, [home])
-    y, channels = moves.store(layers, view, frame)
-    if averages:
-        layers.require_finite()
-        y = convolve(layers, y, Kernel.depthwise(y.dims[C], matrix[0, :stride], along(home, Window(stride, stride))))
-    elif scale <= layers.limits.resize_linear:
-        y = stored.resize(layers, y, home, scale, "linear")
-    else:
         taps = np.convolve(np.full(scale, 1 / scale), [1] if scale % 2 else [0.5, 0.5])
         window = Window(len(taps)).padded(len(taps) // 2 - scale, len(taps) // 2 - scale)
-        y = convolve(layers, y, Kernel.depthwise(y.dims[C], taps, along(home, window)))
-    return frame.with_axis(axis, outputs).view(y, channels)
+        return _smoothed(layers, moves.whole(layers, x), axis, taps, window)
+    return _along(layers, moves.whole(layers, x), axis, lambda y, home: stored.resize(layers, y, home, scale, "linear"))
 
 
-def _half_pixel(inputs: int, scale: int) -> Array:
-    """The matrix of DLA's own linear Resize."""
+def _smoothed(layers: Layers, view: View, axis: int, taps: Array, window: Window) -> View:
+    def convolved(y: Tensor, home: int) -> Tensor:
+        return convolve(layers, y, Kernel.depthwise(y.dims[C], taps, along(home, window)))
+
+    return _along(layers, view, axis, convolved)
+
+
+def _along(layers: Layers, view: View, axis: int, layer: Callable[[Tensor, int], Tensor]) -> View:
+    """Runs a layer with the axis alone on H or W."""
+    home = spatial_homes(view, [axis])[axis]
+    frame = frame_for(layers, view, {axis: home}, [home])
+    x, channels = moves.store(layers, view, frame)
+    y = layer(x, home)
+    return frame.with_axis(axis, y.dims[home]).view(y, channels)
+
+
+def _half_pixel(inputs: int, scale: int) -> Filter:
+    """The filter of DLA's own linear Resize."""
     centres = np.clip((np.arange(inputs * scale) + 0.5) / scale - 0.5, 0, inputs - 1)
-    return np.asarray(np.maximum(1 - np.abs(np.subtract.outer(centres, np.arange(inputs))), 0))
+    left = centres.astype(np.int64)
+    taps = np.stack([left, np.minimum(left + 1, inputs - 1)], 1)
+    return Filter(inputs, taps, np.stack([1 - (centres - left), centres - left], 1))

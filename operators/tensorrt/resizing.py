@@ -9,10 +9,12 @@ from onnx import TensorProto
 from operators.base import Builder, Case, Input, Node, Tensor, floats, ints, require, weights
 from operators.base.case import CaseInput
 from operators.base.terms import along
-from operators.decompositions.resampling import cropping_matrices
+from operators.decompositions.resampling import Filter, cropping_filters
 from operators.tensorrt import ForParser, on
 from operators.tensorrt.extents import extent, extents, shaped, vector
 from operators.tensorrt.norms import widened
+
+_LARGEST_MATRIX = 1 << 22
 
 
 class ResizeOfEveryAxis(ForParser):
@@ -66,17 +68,25 @@ class ResizeByMatrices(ForParser):
         yield Case.graph(text, x, floats(1, 1, 0.5, 0.5)).at_opset(18).declined("not static")
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
-        y, matrices = node.inputs[0], cropping_matrices(node)
+        y, filters = node.inputs[0], cropping_filters(node)
         inside = np.array(True)
-        for axis, matrix in matrices.items():
+        for axis, each in filters.items():
             if node["mode"] == "nearest":
-                y = b.take(y, matrix.argmax(axis=1), axis)
+                y = b.take(y, each.taps[:, 0], axis)
             else:
                 require(y.numpy_dtype.kind not in "iub", "it interpolates integers, which runtimes round differently")
-                y = along(b, y, axis, matrix.T)
-            if not (rows := matrix.any(axis=1)).all():
+                y = _filtered(b, y, axis, each)
+            if not (rows := each.weights.any(axis=1)).all():
                 inside = inside & rows.reshape(-1, *[1] * (y.rank - 1 - axis))
         return y if inside.all() else b.op("Where", inside, y, node["extrapolation_value"])
+
+
+def _filtered(b: Builder, x: Tensor, axis: int, each: Filter) -> Tensor:
+    """A long axis gathers its taps, since its matrix would be almost all zeros."""
+    if each.inputs * len(each.taps) <= _LARGEST_MATRIX:
+        return along(b, x, axis, each.matrix().T)
+    weights = each.weights.reshape(*each.taps.shape, *[1] * (x.rank - axis - 1))
+    return b.sum(b.take(x, each.taps, axis) * weights, [axis + 1], keepdims=False)
 
 
 class GatheredGrid(ForParser):

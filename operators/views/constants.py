@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from operators.base import Array, Decline, Tensor, require
+from operators.base import Array, Decline, Shape, Tensor, require
 from operators.ir.fp16 import FP16_MAX
 from operators.ir.integers import ceil_div
 from operators.views import stored
@@ -17,6 +17,7 @@ from operators.views.layers import Layers
 from operators.views.layout import C, H, N, W
 
 _MOST_MACS_FOR_A_CONSTANT = 1 << 22
+_SMALL = 1 << 12  # values; repeating so few takes more layers than they are worth
 
 
 def with_constant(layers: Layers, op: str, x: Tensor, constant: Array) -> Tensor:
@@ -35,9 +36,21 @@ def with_constant(layers: Layers, op: str, x: Tensor, constant: Array) -> Tensor
     shape = (x.dims[C], *((1, 1) if flat else x.dims[H:]))
     if fits and constant.shape[N] == 1:
         with suppress(Decline):
-            return layers.add(op, x, _materialised(layers, x, np.broadcast_to(constant[0], shape)))
+            return layers.add(op, x, _repeated(layers, x, constant[0], shape))
+    layers.budget.reserve(math.prod(shape))
     batch = constant.shape[N] if layers.limits.broadcast else x.dims[N]
     return layers.add(op, x, np.broadcast_to(constant, (batch, *shape)).astype(x.numpy_dtype))
+
+
+def _repeated(layers: Layers, like: Tensor, constant: Array, shape: Shape) -> Tensor:
+    """A (C, H, W) constant as an activation of this shape. A large one is kept at its own size, and then repeated."""
+    if math.prod(shape) <= _SMALL:
+        return _materialised(layers, like, np.broadcast_to(constant, shape))
+    y = _materialised(layers, like, constant)
+    for axis, length in zip((C, H, W), shape, strict=True):
+        if y.dims[axis] < length:
+            y = stored.gather(layers, y, axis, np.zeros(length, np.int64))
+    return y
 
 
 def without_repeats(constant: Array) -> Array:
@@ -66,8 +79,11 @@ def _materialised(layers: Layers, like: Tensor, picture: Array) -> Tensor:
     ConvTranspose unfolds.
     """
     channels, rows, columns = picture.shape
-    block = tuple(ceil_div(size, layers.limits.deconv_square) for size in (rows, columns))
+    block = tuple(
+        min(ceil_div(size, layers.limits.deconv_square), layers.limits.deconv_kernel) for size in (rows, columns)
+    )
     coarse = ceil_div(rows, block[0]), ceil_div(columns, block[1])
+    strides = coarse if max(coarse) <= layers.limits.deconv_square else (1, 1)  # of a single pixel, so any will do
     folded = channels * math.prod(block)
     macs = folded * math.prod(coarse) * (folded if folded > channels else 1)
     require(layers.limits.slice and macs <= _MOST_MACS_FOR_A_CONSTANT, "too much work for a constant")
@@ -76,7 +92,7 @@ def _materialised(layers: Layers, like: Tensor, picture: Array) -> Tensor:
         return _uniform(layers, corner, picture.ravel())
     picture = np.pad(picture, [(0, 0), (0, -rows % block[0]), (0, -columns % block[1])])
     kernel = picture.reshape(channels, coarse[0], block[0], coarse[1], block[1]).transpose(0, 2, 4, 1, 3)
-    y = deconvolve(layers, _uniform(layers, corner, np.ones(1)), kernel.reshape(1, folded, *coarse), None, coarse)
+    y = deconvolve(layers, _uniform(layers, corner, np.ones(1)), kernel.reshape(1, folded, *coarse), None, strides)
     if folded > channels:
         y = deconvolve(layers, y, np.eye(folded).reshape(folded, channels, *block), None, (block[0], block[1]))
     return stored.crop(layers, stored.crop(layers, y, H, range(rows)), W, range(columns))

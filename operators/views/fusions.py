@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from operators.base import ABSENT, Array, Node, Tensor
-from operators.base.terms import scale_and_shift, wide
-from operators.ir.fp16 import FP16_MAX, FP16_NORMAL
+from operators.base.terms import cancels, scale_and_shift, wide
+from operators.ir.fp16 import FP16_MAX, FP16_NORMAL, to_fp16
 
 _HEADROOM = 16  # a channel's largest weight stays this far above FP16's subnormals, so that the rest keep some digits
+
+
+_CONV_ALLOWANCE = 4  # a Conv on raw pixels has larger results than a normalised tensor
 
 
 def fused(first: Node, second: Node) -> Node | None:
@@ -29,7 +32,8 @@ def fused(first: Node, second: Node) -> Node | None:
 def _two_scales(first: Node, second: Node) -> Node | None:
     (scale, shift), (then_scale, then_shift) = scale_and_shift(first), scale_and_shift(second)
     product, total = scale * then_scale, shift * then_scale + then_shift
-    if not _is_safe(product, total, scale, then_scale):
+    rounded = np.abs(to_fp16(total) - total) + np.abs((to_fp16(product) - product) * _quotient(shift, scale))
+    if not _is_safe(product, total, scale, then_scale) or (rounded.any() and cancels(shift, shift * then_scale)):
         return None
     constants = product, total, np.zeros_like(product), np.ones_like(product)
     return _merged(first, second, second, constants, epsilon=0.0)
@@ -57,6 +61,8 @@ def _scale_then_conv(first: Node, conv: Node) -> Node | None:
     def by_weight(vector: Array) -> Array:
         return np.repeat(vector.reshape(groups, -1), len(weights) // groups, 0)[:, :, None, None]
 
+    if cancels(shift, np.sqrt(np.square(weights * by_weight(shift)).sum((1, 2, 3))) / _CONV_ALLOWANCE):
+        return None
     scaled, bias = weights * by_weight(scale), _bias(conv) + (weights * by_weight(shift)).sum((1, 2, 3))
     return _merged(first, conv, conv, (scaled, bias)) if _is_safe(scaled, bias, weights) else None
 
@@ -127,6 +133,10 @@ def _merged(first: Node, second: Node, survivor: Node, constants: tuple[Array, .
     return replace(
         survivor, inputs=inputs, outputs=second.outputs, attrs=survivor.attrs | attrs, source=source, origin=origin
     )
+
+
+def _quotient(a: Array, b: Array) -> Array:
+    return np.asarray(np.divide(a, b, out=np.zeros_like(a), where=b != 0))
 
 
 def _bias(conv: Node) -> Array:

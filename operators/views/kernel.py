@@ -14,7 +14,7 @@ from operators.views.layout import C, W
 from operators.views.value import spans
 
 ATOM = 16  # the buffer holds channels in groups of this many, so fewer save nothing
-_FEWEST_BANDS, _MOST_BANDS = 4, 32
+_FEWEST_BANDS, MOST_BANDS = 4, 32
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def apply(layers: Layers, x: Tensor, kernel: Kernel) -> Tensor:
 def _bands(kernel: Kernel) -> list[tuple[range, range]]:
     """Stretches of outputs that read only a stretch of the inputs each, as in resampling, if that saves most work."""
     outputs, inputs = kernel.weights.shape[:2]
-    count = min(inputs // ATOM, outputs, _MOST_BANDS)
+    count = min(inputs // ATOM, outputs, MOST_BANDS)
     if kernel.groups > 1 or count < _FEWEST_BANDS or np.count_nonzero(kernel.weights[0]) > ATOM:
         return []
     bands = []
@@ -95,11 +95,17 @@ def channel_run(layers: Layers, x: Tensor, span: range) -> Tensor:
     return pick_channels(layers, x, np.array(span))
 
 
+def _widest_band(indices: Array) -> int:
+    """How far apart the channels lie that neighbouring outputs read."""
+    return 1 + max(int(np.ptp(part)) for part in np.array_split(indices, min(MOST_BANDS, len(indices))))
+
+
 def pick_channels(layers: Layers, x: Tensor, indices: Array) -> Tensor:
     """As a 1x1 Conv with one-hot weights."""
 
     def make() -> Tensor:
-        weights = np.zeros((len(indices), x.dims[C], 1, 1), x.numpy_dtype)
+        layers.budget.reserve(len(indices) * min(x.dims[C], 2 * _widest_band(indices)))
+        weights = np.zeros((len(indices), x.dims[C], 1, 1), np.int8)
         weights[np.arange(len(indices)), indices] = 1
         return apply(layers, x, Kernel(weights))
 

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.base import Array, Limits, Node, Origin, Shape, Tensor, require
+from operators.base.budget import Budget
 from operators.base.builder import integers
 from operators.ir.graph import ABSENT, FLOATS
 from operators.ir.inference import infer
@@ -33,6 +34,8 @@ class Layers:
     limits: Limits
     admit: Callable[[Node], None]  # declines a layer that the target refuses
     entry: Entry
+    budget: Budget = field(default_factory=Budget)
+    on_layer: Callable[[], None] = lambda: None  # declines a form that has run away
     origin: Origin = field(default_factory=lambda: Origin("", ""))
     finite: bool = True  # of the tensors that are being worked on
     frozen: bool = False  # only layers that exist may be asked for
@@ -54,6 +57,7 @@ class Layers:
         """A layer on DLA. Declines with the target's reason if it is not taken."""
         node = self._node(op, [self._spaced(op, x) if isinstance(x, Tensor) else x for x in inputs], attrs)
         self.admit(node)
+        self.on_layer()
         return self._append(node)
 
     def boundary(self, op: str, *inputs: Tensor | Array | None, **attrs: Any) -> Tensor:

@@ -64,6 +64,8 @@ def _grouped(layers: Layers, x: View, frame: Frame, axis: int, matrices: Array) 
     blocks = channels.reshape(groups, inputs) // inputs
     if (blocks != blocks[:, :1]).any():
         tensor, channels = stored.gather(layers, tensor, C, channels), np.arange(len(channels))
+    if groups > len(matrices):
+        layers.budget.reserve(groups * inputs * outputs)
     weights: Array = np.broadcast_to(matrices, (groups, inputs, outputs)).reshape(-1, outputs)
     if not is_identity(channels, len(channels)):
         weights = weights[np.argsort(channels)]

@@ -16,6 +16,7 @@ from operators.views.layout import C, H, N, W, is_identity, leading, runs
 
 _FEW_RUNS = 12  # of rows: up to here, each is cut out and padded on its own
 _SHORTEST_RUN = 4  # on average; shorter ones are left to a one-hot Conv, which often folds into its neighbour
+_LONG_RUN = 256
 _WIDEST_GAP = 128  # padding takes work in proportion to the square of the gap
 _THIN = 8  # a single row is padded further than this by stretching, which takes no multiplications
 
@@ -41,7 +42,20 @@ def _gather_channels(layers: Layers, x: Tensor, _: int, indices: Array) -> Tenso
         return apply(layers, gather(layers, x, C, once), Kernel(np.ones((len(indices), 1, 1, 1)), groups=len(once)))
     if cuts_cheaply(layers, indices) or all(len(run) == x.dims[C] for run in runs(indices)):
         return layers.concat([layers.slice(x, C, run) for run in runs(indices)])
+    if layers.limits.slice and len(parts := _around_long_runs(indices)) > 1:
+        bands = ((layers.slice(x, C, range(part.min(), part.max() + 1)), part - part.min()) for part in parts)
+        return layers.concat([gather(layers, band, C, own) for band, own in bands])
     return pick_channels(layers, x, indices)
+
+
+def _around_long_runs(indices: Array) -> list[Array]:
+    """The indices cut where long runs start and end, since those need no weights."""
+    stretches = runs(indices)
+    ends = np.cumsum([len(run) for run in stretches])
+    cuts = {
+        cut for run, end in zip(stretches, ends, strict=True) if len(run) >= _LONG_RUN for cut in (end - len(run), end)
+    }
+    return np.split(indices, sorted(cuts - {0, len(indices)}))
 
 
 def _gather_rows(layers: Layers, x: Tensor, axis: int, indices: Array) -> Tensor:

@@ -7,7 +7,7 @@ import click
 
 from rewriter.cli import options
 from rewriter.cli.groups import GroupedCommand
-from rewriter.cli.progress import progress
+from rewriter.cli.status import status_line
 
 
 @click.command(cls=GroupedCommand, short_help="Show what the target refuses and what can be rewritten.")
@@ -28,7 +28,7 @@ def command(args: list[str], /, model: Path, **settings: Any) -> None:
     from rewriter.api import check
     from rewriter.report.terminal import show_check
 
-    with progress():
+    with status_line():
         report = check(model, **settings)
     result = model.with_name(f"{model.stem}.rewritten.onnx")
     place = next(index for index, word in enumerate(args[1:], 2) if Path(word) == model)

@@ -9,7 +9,7 @@ import click
 
 from rewriter.cli import options
 from rewriter.cli.groups import APPLICATION, CHECKS, PRECISION, GroupedCommand, option
-from rewriter.cli.progress import progress
+from rewriter.cli.status import status_line
 from rewriter.errors import CheckError
 
 
@@ -40,11 +40,12 @@ def command(args: list[str], /, model: Path, output: Path, no_verify: bool, **se
     from rewriter.report.terminal import show_rewrite
 
     try:
-        with progress():
+        with status_line():
             report = rewrite(model, output, verify=not no_verify, **settings)
     except CheckError as error:
         comparison = error.report.verification
-        blamed = comparison.divergence.skip if comparison and comparison.divergence else ()
+        fault = comparison and (comparison.divergence or comparison.fp16_fault)
+        blamed = fault.skip if fault else ()
         skips = [word for node in blamed for word in ("--skip", node)]
         end = args.index("--") if "--" in args else len(args)
         show_rewrite(error.report, options.command_line([*args[:end], *skips, *args[end:]]) if skips else None)

@@ -56,7 +56,7 @@ def to_half(graph: Graph) -> Halved:
 
     for node, plan in plans.items():
         if plan is None:
-            if any(tensor.dtype == _SINGLE for tensor in (*node.inputs, *node.outputs)):
+            if not node.hold and any(tensor.dtype == _SINGLE for tensor in (*node.inputs, *node.outputs)):
                 done.left.append(node.label)
             nodes.append(node)
             continue
@@ -79,6 +79,8 @@ def to_half(graph: Graph) -> Halved:
 def _halved_positions(node: Node) -> _Positions | None:
     """None if the node cannot change."""
     schema = node.schema
+    if node.hold and node.hold.float32:
+        return None
     if schema is None or node.domain or node.subgraphs or node.is_op("Constant", *_STAY_SINGLE):
         return None
     if node.is_op("ScatterElements", "ScatterND") and node.get("reduction", "none") != "none":

@@ -22,6 +22,8 @@ from rewriter.driver.expand import expand, origin_of
 from rewriter.driver.policy import Policy
 from rewriter.targets.dla import DlaTarget
 
+_SHRINKAGE = 3
+
 
 @dataclass
 class Emission:
@@ -33,6 +35,12 @@ class Emission:
     made_for: dict[Tensor, Node] = field(default_factory=dict)  # for the output of each layer, its step
     new: set[Tensor] = field(default_factory=set)  # the outputs of the layers that are not the model's own
 
+    def layers_by_step(self) -> dict[Node, list[Node]]:
+        made: dict[Node, list[Node]] = {}
+        for layer in self.graph.nodes:
+            made.setdefault(self.made_for[layer.writes[0]], []).append(layer)
+        return made
+
 
 def emit(graph: Graph, target: DlaTarget, policy: Policy, entry: Entry, kept: Collection[Node]) -> Emission:
     """Rewrites every node that can be, but for those in `kept`. With `stuck` nodes, the graph is not valid."""
@@ -42,7 +50,8 @@ def emit(graph: Graph, target: DlaTarget, policy: Policy, entry: Entry, kept: Co
 class _Emitter:
     def __init__(self, graph: Graph, target: DlaTarget, policy: Policy, entry: Entry, kept: Collection[Node]) -> None:
         self.graph, self.target, self.policy, self.kept = graph, target, policy, kept
-        self.layers = Layers(target.limits, self._admit, entry)
+        self.layers = Layers(target.limits, self._admit, entry, policy.budget, self._count_layer)
+        self.step: tuple[Node | None, int] = None, 0  # the node that layers are being made for, and the first of them
         self.result = Emission(graph)
         self.needed = {
             *graph.outputs,
@@ -62,7 +71,9 @@ class _Emitter:
 
     def _step(self, node: Node) -> None:
         current = substitute(node, self.constants) if self.constants else node
-        if node not in self.kept and not self._is_fine(current):
+        if node.hold:
+            self.result.declined[node] = Decline(node.hold.reason)
+        elif node not in self.kept and not self._is_fine(current):
             try:
                 with self._making(node):
                     self.result.rewritten[node] = self._rewrite(current, selected=False)
@@ -109,6 +120,7 @@ class _Emitter:
             try:
                 if not selected:
                     self.policy.select(node, operator)
+                operator.screen(node, self.target.limits)
                 self.policy.admit(operator)
                 return self._apply(node, operator, self.needed if not selected else None)
             except Decline as reason:
@@ -129,7 +141,7 @@ class _Emitter:
             values.update(zip(node.writes, results, strict=True))
             return origin
         assert isinstance(operator, Decomposition)
-        expansion = expand(node, operator, needed, self.policy.registry, self.target.limits)
+        expansion = expand(node, operator, needed, self.policy.registry, self.target.limits, self.policy.budget)
         wanted = {old: new for old, new in expansion.results.items() if needed is None or old in needed}
         for part in Graph(expansion.nodes, [], list(wanted.values())).pruned().nodes:
             self._rewrite(substitute(part, self.constants) if self.constants else part, selected=True)
@@ -144,7 +156,7 @@ class _Emitter:
         for tensor in (x for graph in node.subgraphs for x in graph.captures() if x in self.lowered_by):
             self._under_its_own_name(tensor)
         inputs = [self._plain(x) for x in current.inputs]
-        on_dla = self.target.verdict(current).taken
+        on_dla = self.target.verdict(current).taken and not node.hold
         with self._making(node):
             self.layers.origin = node.origin or Origin(node.label, node.op)
             self.layers.keep(current if inputs == current.inputs else replace(current, inputs=inputs), on_dla)
@@ -228,12 +240,19 @@ class _Emitter:
     @contextmanager
     def _making(self, step: Node) -> Iterator[None]:
         start = len(self.layers.nodes)
+        self.step = step, start
         try:
             yield
         finally:
             outputs = [y for node in self.layers.nodes[start:] for y in node.writes]
             self.result.made_for.update(dict.fromkeys(outputs, step))
             self.result.new.update(outputs)
+
+    def _count_layer(self) -> None:
+        """Stops early what is sure to be over budget. Most forms shrink as they are pruned and folded."""
+        step, start = self.step
+        if step and (count := len(self.layers.nodes) - start) % _SHRINKAGE == 0:
+            self.policy.budget.admit_layers(step.op, count // _SHRINKAGE, "at least ")
 
     def _admit(self, layer: Node) -> None:
         if not (verdict := self.target.verdict(layer)).taken:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from operators.base import Builder, Decomposition, Limits, Operator
+from operators.base.budget import Budget
 from operators.base.builder import listed
 from operators.ir import ABSENT, Node, Origin, Tensor, require
 from operators.registry import Registry
@@ -24,11 +25,16 @@ def origin_of(node: Node, operator: Operator) -> Origin:
 
 
 def expand(
-    node: Node, operator: Decomposition, needed: set[Tensor] | None, registry: Registry, limits: Limits | None = None
+    node: Node,
+    operator: Decomposition,
+    needed: set[Tensor] | None,
+    registry: Registry,
+    limits: Limits | None = None,
+    budget: Budget | None = None,
 ) -> Expansion:
     """The replacement, built off the graph. Outputs outside `needed` may go without a result."""
     origin = origin_of(node, operator)
-    with Builder(origin.node, limits, registry.decompose) as builder:
+    with Builder(origin.node, limits, registry.decompose, budget) as builder:
         values = listed(operator.reconstruct(node, builder))
     results = {}
     for index, output in enumerate(node.outputs):
@@ -40,5 +46,5 @@ def expand(
         else:
             results[output] = value
     for new in builder.nodes:
-        new.origin = origin
+        new.origin, new.hold = origin, node.hold
     return Expansion(builder.nodes, results)

@@ -45,11 +45,11 @@ def cost(nodes: Iterable[Node], placement: Placement) -> Cost:
 
 def foreseen_islands(graph: Graph, before: Placement, policy: Policy) -> dict[Node, Decline]:
     """What would be an island even if every operator that may be tried succeeded. Knowing it spares an emission."""
-    staying = [node for node in graph.nodes if not (node.members or _has_operator(node, policy))]
+    staying = [node for node in graph.nodes if node.hold or not (node.members or _has_operator(node, policy))]
     regions = _Regions(graph, staying, before)
     # Moves alone make no island, and may cancel each other.
     computing = (region for region in regions.all if not all(node.is_op(*EDGE_MOVES) for node in region))
-    return _with_members({node: ISLAND for region in filter(regions.is_island, computing) for node in region}, before)
+    return with_members({node: ISLAND for region in filter(regions.is_island, computing) for node in region}, before)
 
 
 def _has_operator(node: Node, policy: Policy) -> bool:
@@ -60,13 +60,13 @@ def _has_operator(node: Node, policy: Policy) -> bool:
     return False
 
 
-def unprofitable(emission: Emission, before: Placement, after: Placement, most_loadables: int) -> dict[Node, Decline]:
+def unprofitable(
+    emission: Emission, before: Placement, after: Placement, most_loadables: int, most_gpu_layers: float
+) -> dict[Node, Decline]:
     """The rewritten nodes that should stay as they were, and why."""
     steps = Graph(emission.steps, emission.graph.inputs, emission.graph.outputs)
     regions = _Regions(steps, [node for node in steps.nodes if node not in emission.rewritten], before)
-    made: dict[Node, list[Node]] = {}
-    for layer in emission.graph.nodes:
-        made.setdefault(emission.made_for[layer.writes[0]], []).append(layer)
+    made = emission.layers_by_step()
     pins = (
         worth_pinning(emission.graph, after.device, most_loadables) if after.gpu_layers or after.loadables[1:] else {}
     )
@@ -76,17 +76,18 @@ def unprofitable(emission: Emission, before: Placement, after: Placement, most_l
         if not changed:
             continue
         layers = [layer for node in region for layer in made.get(node, ())]
+        new, old = cost(layers, after), cost(_spelled_out(region, before), before)
         # Where the model's own layers are all that is left of a region, no new island comes of it.
         if any(layer.writes[0] in emission.new for layer in layers) and regions.is_island(region):
             dropped |= dict.fromkeys(changed, ISLAND)
-        elif cost(layers, after) >= cost(_spelled_out(region, before), before):
+        elif new >= old or (after.gpu_layers > most_gpu_layers and new.gpu_layers > old.gpu_layers):
             dropped |= dict.fromkeys(changed, NO_GAIN)
         elif pinned := [layer for layer in layers if layer in pins and layer.writes[0] in emission.new]:
             # No node is rewritten only to be pinned. Where that is most of a region, the rest would not pay either.
             at_fault = changed if 2 * len(pinned) > len(layers) else [emission.made_for[x.writes[0]] for x in pinned]
             reason = Decline(f"on DLA it would be {pins[pinned[0]]}")
             dropped |= {step: reason for step in at_fault if step in emission.rewritten}
-    return _with_members(dropped, before)
+    return with_members(dropped, before)
 
 
 class _Regions:
@@ -100,7 +101,7 @@ class _Regions:
         self.is_island = work.island_test(graph, after_gpu, before_gpu)
 
 
-def _with_members(reasons: dict[Node, Decline], before: Placement) -> dict[Node, Decline]:
+def with_members(reasons: dict[Node, Decline], before: Placement) -> dict[Node, Decline]:
     return reasons | {member: reason for node, reason in reasons.items() for member in _spelled_out([node], before)}
 
 

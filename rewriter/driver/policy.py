@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from operators.base import Operator
-from operators.ir import Graph, Node, Tensor, require
+from operators.base.budget import Budget
+from operators.ir import Decline, Graph, Node, Tensor, require
 from operators.registry import Registry
 
 
@@ -15,6 +16,8 @@ class Policy:
     all_dla: bool = False
     only: frozenset[str] = frozenset()  # ONNX operator types or names of operator classes
     skip: frozenset[str] = frozenset()  # the same, or labels of nodes
+    budget: Budget = field(default_factory=Budget)
+    has_samples: bool = False
 
     def admit(self, operator: Operator) -> None:
         """Decline an operator that the options rule out, at any depth of a rewrite."""
@@ -47,3 +50,4 @@ class Outcome:
     graph: Graph
     declined: dict[Tensor, str] = field(default_factory=dict)  # a node's `writes[0]` -> why it was not rewritten
     notices: list[str] = field(default_factory=list)
+    oversized: dict[str, Decline] = field(default_factory=dict)  # by label: the nodes over the budget, lifted or not

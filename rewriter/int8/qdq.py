@@ -5,9 +5,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from onnx import TensorProto
 
-from operators.ir import ABSENT, Array, Graph, Node, Origin, Tensor
+from operators.base import Builder
+from operators.ir import ABSENT, Array, Decline, Graph, Node, Origin, Tensor, require
 from operators.ir.evaluate import evaluate
-from operators.ir.kinds import PICKS
+from operators.ir.graph import substitute
+from operators.ir.kinds import ELEMENTWISE, PICKS, STATICALLY_QUANTISED
+from operators.registry import Registry
 
 _LEVELS: dict[int, tuple[int, int]] = {
     TensorProto.INT8: (-128, 127),
@@ -40,6 +43,10 @@ class _Grid:
     levels: tuple[int, int]
 
     @property
+    def low(self) -> float:
+        return float(np.min((self.levels[0] - np.array(self.zero)) * self.scale))
+
+    @property
     def high(self) -> float:
         return float(np.max((self.levels[1] - np.array(self.zero)) * self.scale))
 
@@ -61,6 +68,23 @@ def has_qdq(graph: Graph) -> bool:
     return any(_is(node, "QuantizeLinear") or _is(node, "DequantizeLinear") for node in graph.nodes)
 
 
+def as_qdq(graph: Graph) -> Graph:
+    """The graph with each operator on quantised integers as Q/DQ around the float one, where it has that form."""
+    registry, nodes = Registry(), []
+    for node in graph.nodes:
+        try:
+            require(node.op.startswith(STATICALLY_QUANTISED), "it is not one")
+            with Builder(node.label, decompose=registry.decompose) as b:
+                (result,) = b.decompose(node)
+        except Decline:
+            nodes.append(node)
+            continue
+        for new in b.nodes:
+            new.origin = Origin(node.label, node.op.removeprefix("QLinear").removeprefix("Q"))
+        nodes += [substitute(new, {result: node.outputs[0]} if result else {}) for new in b.nodes]
+    return graph if nodes == graph.nodes else graph.with_nodes(nodes)
+
+
 def dequantise(graph: Graph, clip_high: tuple[int, int]) -> Dequantised:
     """A Q or DQ that is no part of a pair, such as the DQ of an integer input, stays."""
     return _Remover(graph, clip_high).run()
@@ -78,6 +102,7 @@ class _Remover:
         self.replaced: dict[Tensor, Tensor] = {}
         self.floats: dict[Tensor, tuple[Tensor, _Grid]] = {}  # quantised integers -> the floats that they stand for
         self.needs_no_clip = set(graph.inputs)
+        self.producers, self.consumers = graph.producers(), graph.consumers()
         captured = (tensor for node in graph.nodes for inner in node.subgraphs for tensor in inner.captures())
         self.must_exist = {*graph.outputs, *captured}
 
@@ -123,16 +148,43 @@ class _Remover:
                 self.floats |= {old: (new, grid) for old, new in zip(node.outputs, outputs, strict=True)}
 
     def _clipped(self, source: Tensor, grid: _Grid, node: Node) -> Tensor:
-        """Quantisers drop a Relu or Relu6 where the Q's range starts at 0, since the Q then clips as it did."""
-        if not grid.starts_at_zero or source in self.needs_no_clip:
+        """Quantisers drop a Relu or a Clip before a Q that saturates as it did. A symmetric scale does not."""
+        if grid.starts_at_zero and source in self.needs_no_clip:
             return source
-        result = Tensor(f"{node.label}/Clip_output", source.dtype, source.shape, generated=True)
-        ends = [Tensor.constant(f"{node.label}/bound", np.array(end, source.numpy_dtype)) for end in (0, grid.high)]
-        least, most = self.clip_high  # outside these, the upper end is no Relu6's, and is left to the scale
-        op, operands = ("Clip", [source, *ends]) if least <= grid.high <= most else ("Relu", [source])
-        self._add(_new_node(op, operands, result, node))
+        if not grid.starts_at_zero and (source in self.graph.inputs or not self._may_hide_a_clip(source, grid, node)):
+            return source
+
+        def step(op: str, x: Tensor, *constants: float) -> Tensor:
+            y = Tensor(f"{node.label}/{op}_output", source.dtype, source.shape, generated=True)
+            operands = [Tensor.constant(f"{node.label}/bound", np.array(c, source.numpy_dtype)) for c in constants]
+            self._add(_new_node(op, [x, *operands], y, node))
+            return y
+
+        span, (least, most) = grid.high - grid.low, self.clip_high
+        if grid.starts_at_zero:  # outside these limits the upper end is no Relu6's, and is left to the scale
+            result = step("Clip", source, 0, span) if least <= span <= most else step("Relu", source)
+        else:  # the first shift joins the layer before, and the second often the one after
+            shifted = step("Add", source, -grid.low)
+            clipped = step("Clip", shifted, 0, span)
+            self.result.amax |= {shifted: span, clipped: span}
+            result = step("Add", clipped, grid.low)
         self.result.restored.append(result)
         return result
+
+    def _may_hide_a_clip(self, source: Tensor, grid: _Grid, node: Node) -> bool:
+        """A symmetric range saturates by its scale, unless it has to share a neighbour's."""
+        before = self.producers.get(source)
+        if len(grid.scale) > 1 or (before is not None and before.is_op(*_PICKS_VALUES, "DequantizeLinear")):
+            return False
+        if not grid.is_symmetric:
+            return True
+        dequantised = (y for reader in self.consumers.get(node.outputs[0], ()) for y in reader.writes)
+        is_shared = any(
+            reader.is_op(*ELEMENTWISE, "Concat") for y in dequantised for reader in self.consumers.get(y, ())
+        )
+        return (
+            is_shared and grid.levels[0] == 0
+        )  # INT8 around 0 is what symmetric quantisers write, and they keep a Clip
 
     def _remove_pair(self, node: Node) -> bool:
         source, grid = self.floats.get(node.inputs[0], (ABSENT, None))

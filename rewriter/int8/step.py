@@ -7,6 +7,7 @@ import numpy as np
 
 from operators.base import Limits
 from operators.ir import Graph, Tensor
+from operators.ir.kinds import DYNAMICALLY_QUANTISED, STATICALLY_QUANTISED
 from rewriter.deploy.dla_io import Cut
 from rewriter.errors import InputError
 from rewriter.int8 import STEPS, cache, emulate, qdq
@@ -27,7 +28,6 @@ from rewriter.targets.placement import Placement
 from rewriter.targets.version import Version
 
 _EMULATED_SAMPLES = 8
-_INTEGER_LAYERS = ("QLinear", "QGemm", "ConvInteger", "MatMulInteger", "DynamicQuantize")
 
 
 class Int8:
@@ -40,10 +40,12 @@ class Int8:
         self.reference = probe.resized(model.file, self.shapes)
         self.quantised: ModelFile | None = None
         self.given: dict[Tensor, float] = {}
-        if integer := next((node for node in model.graph.nodes if node.op.startswith(_INTEGER_LAYERS)), None):
+        self.model = model = model.with_graph(qdq.as_qdq(model.graph))
+        on_integers = (*STATICALLY_QUANTISED, *DYNAMICALLY_QUANTISED)
+        if integer := next((node for node in model.graph.nodes if node.op.startswith(on_integers)), None):
             raise InputError(
                 f"{integer.label} is a {integer.op}, which computes on integers. "
-                "Give --int8 the float model, or one quantised statically in the Q/DQ format."
+                "Give --int8 the float model, or one quantised statically."
             )
         if qdq.has_qdq(model.graph):
             self._remove_qdq(limits)
@@ -62,11 +64,10 @@ class Int8:
         self.given = {tensor: removed.amax[tensor] for tensor in activations(removed.graph) if tensor in removed.amax}
         self.notices.append("The Q/DQ nodes were removed first, and the result is compared with that float model.")
         if removed.asymmetric:
-            restored = f", but for {counted(len(removed.restored), 'Clip')} put back where a range starts at 0"
             self.notices.append(
-                f"The zero point of {counted(len(removed.asymmetric), 'tensor')} is not 0, and DLA has none. Their "
-                "ranges were made symmetric, so their steps are up to twice as coarse, and they no longer saturate "
-                f"on the shorter side{restored if removed.restored else ''}. Quantising symmetrically avoids this."
+                f"The zero point of {counted(len(removed.asymmetric), 'tensor')} is not 0, and DLA has none, so their "
+                f"steps are up to twice as coarse. {counted(len(removed.restored), 'Clip')} now saturate as they did. "
+                "Quantising symmetrically avoids both."
             )
 
     def _read_cache(self, path: Path) -> None:

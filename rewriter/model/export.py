@@ -28,6 +28,9 @@ def to_proto(model: Model) -> ModelFile:
     assign_names(graph)
     proto = onnx.ModelProto()
     copy_fields(source, proto, but=("graph", "functions"))
+    for key, value in model.notes.items():
+        entry = next((entry for entry in proto.metadata_props if entry.key == key), None) or proto.metadata_props.add()
+        entry.key, entry.value = key, value
     _GraphWriter(graph).write(graph, proto.graph)
     _keep_unused_weights(source.graph, proto.graph)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
@@ -22,6 +22,7 @@ class ModelFile:
     path: Path | None = None  # the file that it was read from
     origin: ModelFile | None = None  # the model that it was made from
     notices: tuple[str, ...] = ()
+    outdated: tuple[str, ...] = ()  # labels of the nodes that the parser refuses in the form that the file has
     host_operators: Callable[[onnx.NodeProto], HostOperator | None] | None = None  # for nodes that no runtime has
 
     def host_operator(self, node: onnx.NodeProto) -> HostOperator | None:
@@ -42,6 +43,15 @@ class Model:
     static: bool = False  # prepared for DLA
     notices: list[str] = field(default_factory=list)
     pinned: bool = False  # its inputs have other shapes than the file declares
+
+    notes: Mapping[str, str] = field(default_factory=dict)  # what we add to the file's metadata
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {entry.key: entry.value for entry in self.file.proto.metadata_props} | dict(self.notes)
+
+    def with_metadata(self, key: str, value: str) -> Model:
+        return replace(self, notes={**self.notes, key: value})
 
     def with_graph(self, graph: Graph) -> Model:
         return replace(self, graph=graph)

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from operators.ir.bodies import subgraph_protos
 from rewriter.errors import InputError
-from rewriter.model import validate
+from rewriter.model import legacy, validate
 from rewriter.model.diagnose import diagnose
 from rewriter.model.file import ModelFile
 from rewriter.model.protos import all_nodes, all_tensors
@@ -35,7 +35,8 @@ def load(source: ModelSource) -> ModelFile:
         proto = _parse(path)
     else:
         raise InputError(f"a model is a path, an onnx.ModelProto or a GraphSurgeon Graph, not {type(source).__name__}")
-    notices = validate.check_and_sort(proto)
+    notices, outdated = legacy.upgrade(proto)
+    notices += validate.check_and_sort(proto)
     tensors = list(all_tensors(proto))
     for tensor in tensors:
         validate.check_tensor(tensor)
@@ -44,7 +45,7 @@ def load(source: ModelSource) -> ModelFile:
         check_external(tensor, path)
     if external and path is not None:
         _embed_parameters(external, proto, path.parent)
-    return ModelFile(proto, path, notices=tuple(notices))
+    return ModelFile(proto, path, notices=tuple(notices), outdated=tuple(outdated))
 
 
 def _exported(graph: gs.Graph) -> onnx.ModelProto:

@@ -82,16 +82,10 @@ def _check_opsets(model: onnx.ModelProto) -> None:
     if opset is None:
         if not model.opset_import or any(not standard_domain(node.domain) for node in model.graph.node):
             raise InputError(f"the model names no opset, so it may be cut off; download it again, or {_AGAIN}")
-    elif opset < OLDEST_OPSET and not all(_is_still_current(node, opset) for node in all_nodes(model.graph.node)):
-        raise InputError(f"opset {opset} is older than {OLDEST_OPSET}; raise it with onnx.version_converter")
+    elif opset < 1:
+        raise InputError(f"opset {opset} does not exist, so the file is damaged; {_AGAIN}")
     elif opset > newest:
         raise InputError(f"opset {opset} is newer than {newest}, the last that onnx knows; run `pip install -U onnx`")
-
-
-def _is_still_current(node: onnx.NodeProto, opset: int) -> bool:
-    """Whether a node of a very old opset means the same at the oldest that is supported."""
-    then, now = (schemas.find(node.op_type, version) for version in (opset, OLDEST_OPSET))
-    return bool(standard_domain(node.domain)) or (then and then.since_version) == (now and now.since_version)
 
 
 def _refuse_undefined(free: dict[str, str]) -> None:

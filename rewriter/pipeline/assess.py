@@ -9,10 +9,12 @@ from rewriter.model.file import Model
 from rewriter.model.prepare import as_stored
 from rewriter.report import findings
 from rewriter.report.findings import Assessment
-from rewriter.targets.dla import QUANTISED, DlaTarget
+from rewriter.targets.dla import DlaTarget, quantised_verdict
 from rewriter.targets.placement import place
 from rewriter.targets.select import Target
 from rewriter.targets.verdict import Verdict
+
+_OUTDATED = Verdict("refused", "broadcasting as before opset 7 is not supported")
 
 
 def as_it_is(prepared: Model, target: Target, registry: Registry) -> Assessment:
@@ -26,6 +28,7 @@ def as_it_is(prepared: Model, target: Target, registry: Registry) -> Assessment:
     refused = {
         present[key]: verdict for node, verdict in objections.items() if (key := (node.label, node.op)) in present
     }
+    refused |= {node: _OUTDATED for node in graph.nodes if node.label in prepared.file.outdated}
     folded = {node: verdict for node, verdict in objections.items() if (node.label, node.op) not in present}
     if isinstance(target, DlaTarget):
         refused = _unparsed(parser.verdicts(graph) | refused)
@@ -44,8 +47,11 @@ def as_rewritten(graph: Graph, target: Target) -> Assessment:
 def _unparsed(verdicts: Mapping[Node, Verdict]) -> dict[Node, Verdict]:
     """What not even the GPU would get. A Q/DQ node keeps DLA's remedy, which removes it."""
     refused = {node: verdict for node, verdict in verdicts.items() if verdict.status == "refused"}
+    remedy = quantised_verdict(verdicts).remedy if refused else ""
     return {
-        node: replace(verdict, remedy=QUANTISED.remedy) if node.is_op("QuantizeLinear", "DequantizeLinear") else verdict
+        node: replace(verdict, remedy=remedy)
+        if remedy and node.is_op("QuantizeLinear", "DequantizeLinear")
+        else verdict
         for node, verdict in refused.items()
     }
 

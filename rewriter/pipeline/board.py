@@ -91,6 +91,8 @@ class Board:
             self._notices.append(f"Values beyond float16's range were set to 65504 in {sample(halved.saturated)}.")
         if halved.left:
             self._notices.append(f"Left in float32, between Casts: {sample(halved.left)}.")
+        if wide := [node.label for node in graph.nodes if node.hold and node.hold.float32]:
+            self._notices.append(f"Kept in float32, since FP16 would ruin their indices or squares: {sample(wide)}.")
         return halved.graph
 
     def declined(self, reasons: Mapping[Tensor, str]) -> dict[Tensor, str]:

@@ -7,7 +7,8 @@ from rewriter.model.file import ModelFile
 from rewriter.options import Options
 from rewriter.phrases import counted
 from rewriter.pipeline.board import Finished
-from rewriter.pipeline.plan import Plan, progress
+from rewriter.pipeline.plan import Plan
+from rewriter.progress import progress
 from rewriter.report import wording
 from rewriter.results.report import Report
 from rewriter.results.verification import Build, Comparison
@@ -15,6 +16,7 @@ from rewriter.runtime.generation import Generator
 from rewriter.runtime.runners import require_backends
 from rewriter.targets.engine_spec import EngineSpec
 from rewriter.trtexec.kit import KitCase, case_of
+from rewriter.verify.stated_errors import StatedError
 from rewriter.verify.trial import ENGINE_BACKENDS, Samples
 
 
@@ -44,9 +46,23 @@ def verification(plan: Plan, result: ModelFile, done: Finished) -> Comparison:
         graphs=(plan.prepared.graph, plan.model.graph),
         map_feed=pair.map_feed,
         map_outputs=pair.map_outputs,
+        stated=_stated_errors(plan),
         engine=done.engine,
         engine_tolerance=tolerance,
     )
+
+
+def _stated_errors(plan: Plan) -> dict[str, StatedError]:
+    """By the tensor of the original that each approximation stands for."""
+    results = {node.label: node.outputs[0].name for node in plan.prepared.graph.nodes if node.outputs}
+    return {
+        results[label]: StatedError(
+            used.fp32_error * (used.measure != "relative"), used.fp32_error * (used.measure != "absolute")
+        )
+        for used in plan.report.approximations
+        for label in used.nodes
+        if label in results
+    }
 
 
 def kit_case(plan: Plan, result: ModelFile, done: Finished) -> KitCase:
@@ -80,6 +96,8 @@ def judged(report: Report, strict: bool, fallback: str = "") -> Report:
         failures["verification"] = comparison.summary
     elif strict and not (comparison and comparison.passed):
         failures["verification"] = "--strict: the result was not verified in full."
+    elif strict and comparison and comparison.fp16_fault and comparison.fp16_fault.severe:
+        failures["verification"] = "--strict: in FP16 the result is far worse than the original."
     if report.build and not report.build.built:
         failures["build"] = report.build.summary
     return replace(report, passed=not failures, failures=failures)

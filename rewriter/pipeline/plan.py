@@ -1,14 +1,14 @@
 """Load, prepare, rewrite, place: the steps that `rewrite` and `check` share."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from onnx import helper
 
-from operators.ir import Graph, bounds
+from operators.ir.decline import WeightDecline
 from rewriter.driver import selection
+from rewriter.driver.growth import BUDGET_KEY, budget_for
 from rewriter.driver.policy import Policy
 from rewriter.driver.run import run
 from rewriter.model.file import Model, ModelFile
@@ -16,20 +16,18 @@ from rewriter.model.load import ModelSource, load
 from rewriter.model.prepare import prepare
 from rewriter.options import Options
 from rewriter.own_operators import registry_with, with_references
-from rewriter.pipeline import assess
+from rewriter.pipeline import assess, evidence
 from rewriter.pipeline.board import Board
+from rewriter.progress import progress
 from rewriter.report import findings, notices
 from rewriter.results.report import Report
 from rewriter.runtime import probe
 from rewriter.runtime.feeds import Feed
 from rewriter.runtime.inputs import load_inputs
-from rewriter.runtime.ranges import observe
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement
 from rewriter.targets.select import select_target
 from rewriter.verify.pair import Pair
-
-progress = logging.getLogger("rewriter").info
 
 
 @dataclass(frozen=True)
@@ -53,11 +51,11 @@ class Plan:
 
 
 def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"]) -> Plan:
-    target = select_target(options.target, options.trt_version, options.jetpack)
-    board, registry = Board(target, options), registry_with(options.operators)
-    is_dla = isinstance(target, DlaTarget)
+    registry = registry_with(options.operators)
     progress("Loading")
     original = with_references(load(source), registry)
+    target = select_target(options.target, options.trt_version, options.jetpack, str(original.proto.producer_name))
+    board, is_dla = Board(target, options), isinstance(target, DlaTarget)
     progress("Preparing")
     prepared = prepare(
         original,
@@ -78,14 +76,17 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
     feeds = None if options.load_inputs is None else load_inputs(options.load_inputs, original, shapes)
     before = assess.as_it_is(prepared, target, registry)
     prepared = board.before_rewrite(prepared, has_inputs=bool(feeds))
-    observed = _observe(prepared.graph, board.reference(original), feeds) if feeds and is_dla else set()
+    observed = evidence.gather(prepared.graph, board.reference(original), feeds or ()) if is_dla else set()
 
     progress("Rewriting")
-    policy = Policy(registry, options.exact, options.all_dla, only, skip)
+    budget = budget_for(prepared.graph, prepared.metadata, options.lifts_budget)
+    policy = Policy(registry, options.exact, options.all_dla, only, skip, budget, has_samples=bool(feeds))
     outcome = run(prepared.graph, target, policy, target.opset_for(prepared.opset))
     model = board.after_rewrite(prepared.with_graph(outcome.graph))
+    if not budget.lifted and any(isinstance(reason, WeightDecline) for reason in outcome.oversized.values()):
+        model = model.with_metadata(BUDGET_KEY, str(budget.values))
     after = assess.as_rewritten(model.graph, target)
-    forms = findings.rewritten_forms(prepared.graph, outcome.graph, policy) if is_dla else {}
+    forms = findings.rewritten_forms(prepared.graph, outcome.graph, policy)
     rewrites = findings.rewrites(before, after, forms)
     report = Report(
         kind=kind,
@@ -105,17 +106,8 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
             *model.notices,
             *notices.of_target(target, model.graph, after),
             *outcome.notices,
+            *notices.of_growth(outcome.oversized, options, after),
             *notices.of_ranges(observed, rewrites, registry),
         ),
     )
     return Plan(options, original, prepared, model, shapes, feeds, after.placement, board, report)
-
-
-def _observe(graph: Graph, original: ModelFile, feeds: Sequence[Feed]) -> set[str]:
-    """Record the ranges that real inputs give where a rewrite needs one. Returns the nodes that may rest on them."""
-    needs = [(node, tensor) for node in graph.nodes for tensor in bounds.wanted_ranges(graph.with_nodes([node]))]
-    wanted = {tensor.name: tensor for _, tensor in needs}
-    progress("Measuring ranges")
-    for name, (low, high) in observe(original, feeds, wanted).items():
-        bounds.observe(wanted[name], low, high)
-    return {node.label for node, tensor in needs if tensor.bounds.observed}

@@ -13,7 +13,8 @@ from rewriter.model.save import check_writable, data_path, refuse_reuse, save
 from rewriter.model.weights import self_contained
 from rewriter.options import Options, StrPath
 from rewriter.pipeline import checks
-from rewriter.pipeline.plan import plan, progress
+from rewriter.pipeline.plan import plan
+from rewriter.progress import progress
 from rewriter.report.files import rendered, report_paths, write_reports
 from rewriter.results.report import Report
 from rewriter.targets import engine_spec

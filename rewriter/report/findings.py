@@ -29,7 +29,7 @@ def assess_dla(placement: Placement) -> Assessment:
     layers = {}
     for node, device in placement.device.items():
         verdict = (
-            Verdict("taken", f"DLA takes it, but it would be {placement.pin_reasons[node]}")
+            Verdict("taken", f"DLA takes it, but {placement.pin_reasons[node]}")
             if node in pinned
             else placement.verdicts[node]
         )
@@ -132,7 +132,14 @@ def approximations(graph: Graph, registry: Registry) -> tuple[Approximation, ...
         for name in origin.operators:
             users.setdefault(name, {})[origin.node] = None
     return tuple(
-        Approximation(operator=name, nodes=tuple(users[name]), **vars(stated))
+        Approximation(
+            operator=name,
+            range=stated.range,
+            fp32_error=stated.fp32_error,
+            fp16_error=stated.fp16_error,
+            measure=stated.measure,
+            nodes=tuple(users[name]),
+        )
         for name, stated in registry.approximate.items()
         if name in users
     )

@@ -1,14 +1,18 @@
 """What a reader must know besides the figures."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from operators.ir import Graph, bounds
+from operators.base.budget import LIFT
+from operators.ir import Decline, Graph, bounds
 from operators.registry import Registry
+from rewriter.options import Options
 from rewriter.phrases import sample
 from rewriter.report.findings import Assessment
 from rewriter.results.report import Rewrite
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.tensorrt import TensorRtTarget
+
+_LARGEST_KNOWN_LOADABLE = 1000  # layers, with room to spare
 
 
 def of_target(target: DlaTarget | TensorRtTarget, graph: Graph, after: Assessment) -> Iterator[str]:
@@ -31,3 +35,14 @@ def of_ranges(observed: Collection[str], rewrites: Sequence[Rewrite], registry: 
             f"The rewrite of {sample(names)} holds on the range that --load-inputs showed, widened {bounds.MARGIN:g} "
             "times. Outside it the result may be wrong."
         )
+
+
+def of_growth(oversized: Mapping[str, Decline], options: Options, after: Assessment) -> Iterator[str]:
+    if oversized and options.lifts_budget:
+        option = "--all-dla" if options.all_dla else "--strict"
+        other = "" if options.all_dla else ", so this is another file than without it"
+        why = str(next(iter(oversized.values()))).removesuffix(f": {LIFT}")
+        yield f"{option} lifted the budget on growth{other}. {sample(list(oversized))}: {why}."
+    largest = max(map(len, after.placement.loadables), default=0) if after.placement else 0
+    if largest > _LARGEST_KNOWN_LOADABLE:
+        yield f"A loadable has {largest:,} layers. None so large is known to have been built; the largest had some 300."

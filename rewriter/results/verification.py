@@ -47,6 +47,15 @@ class HalfError:
 
 
 @dataclass(frozen=True)
+class HalfFault:
+    """The rewritten model is clearly worse in FP16 than its original."""
+
+    summary: str
+    severe: bool  # enough to fail --strict
+    skip: tuple[str, ...] = ()  # the nodes at fault, as --skip takes them
+
+
+@dataclass(frozen=True)
 class Comparison:
     """Whether two models compute the same. "partial" is agreement on a part, where the rest cannot be judged."""
 
@@ -57,6 +66,7 @@ class Comparison:
     warnings: tuple[str, ...] = ()
     divergence: Divergence | None = None
     fp16: tuple[HalfError, ...] = ()
+    fp16_fault: HalfFault | None = None
 
     @property
     def passed(self) -> bool:

@@ -20,7 +20,7 @@ _FORMATS = {"chw16": "CHW16", "chw32": "CHW32", "dla_hwc4": "DLA_HWC4", "dla_lin
 def unknown_layers(network: Any, spec: EngineSpec) -> list[str]:
     """The names in the description that no layer has. trtexec would ignore them without a word."""
     names = {network.get_layer(index).name for index in range(network.num_layers)}
-    return [name for name in spec.pinned if name not in names]
+    return [name for name in (*spec.pinned, *spec.float32) if name not in names]
 
 
 def configure(trt: Any, network: Any, config: Any, spec: EngineSpec) -> None:
@@ -32,6 +32,11 @@ def configure(trt: Any, network: Any, config: Any, spec: EngineSpec) -> None:
     )
     for name in (name for name, is_set in flags.items() if is_set):
         config.set_flag(getattr(trt.BuilderFlag, name))
+    if spec.float32 and flags:
+        config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+        for layer in map(network.get_layer, range(network.num_layers)):
+            if layer.name in spec.float32:
+                layer.precision = trt.float32
     if spec.cache:
         config.int8_calibrator = _cache_reader(trt, spec.cache)
     if spec.dla_core is None:

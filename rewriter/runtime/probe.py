@@ -169,3 +169,13 @@ def with_types(file: ModelFile, declared: Iterable[ValueInfoProto]) -> ModelFile
     variant = copy_of(file)
     variant.proto.graph.value_info.extend(missing)
     return variant
+
+
+def fed(file: ModelFile, types: Mapping[str, TypeProto]) -> ModelFile:
+    """The model with these inner tensors as further inputs, in place of what computed them."""
+    variant = copy_of(file)
+    graph = variant.proto.graph
+    for node in graph.node:
+        node.output[:] = [f"{name}::unused" if name in types else name for name in node.output]
+    graph.input.extend(helper.make_value_info(name, kind) for name, kind in types.items())
+    return cut(variant, output_names(file.proto))

@@ -3,7 +3,7 @@
 A float16 graph would not do, since ONNX Runtime's CPU casts it once at each end and rounds nothing between.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,6 +48,20 @@ def half_weight(node: NodeProto, index: int, values: Array) -> Array:
     if node.op_type == "BatchNormalization" and index > 2:  # the builder folds mean and variance in FP32
         return values
     return to_fp16(values).astype(np.float32)
+
+
+def in_half(file: ModelFile, float32: Collection[str] = ()) -> ModelFile:
+    """The model as FP16 stores it, but for the layers named in `float32`."""
+    wide = [node for node in file.proto.graph.node if (node.name or f"node_of_{node.output[0]}") in float32]
+    spared = {name for node in wide for name in (*node.input, *node.output)}
+
+    def activation(name: str, source: str, target: str) -> list[NodeProto]:
+        return [] if name in spared else half_activation(name, source, target)
+
+    def weight(node: NodeProto, index: int, values: Array) -> Array:
+        return values if node.input[index] in spared else half_weight(node, index, values)
+
+    return stored(file, activation, weight)
 
 
 def stored(file: ModelFile, activation: Activation, weight: Weight | None = None) -> ModelFile:

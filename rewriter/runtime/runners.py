@@ -119,7 +119,7 @@ def _polygraphy_runner(file: ModelFile, backend: str, engine: EngineSpec | None)
 
         return EngineRunner(file, engine, dla=backend == "dla")
     if backend == "fp16":
-        file, backend = rounding.stored(file, rounding.half_activation, rounding.half_weight), "ort-cpu"
+        file, backend = rounding.in_half(file, engine.float32 if engine else ()), "ort-cpu"
     if file.host_operators and any(map(file.host_operator, probe.inlined(file).proto.graph.node)):
         return StagedRunner(file, lambda stage: Runner(stage, backend).infer)
     if backend == "reference":

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from operators.ir import Decline, Graph, Node, require
-from operators.ir.kinds import CUTS
+from operators.ir.kinds import CUTS, DYNAMICALLY_QUANTISED
 from rewriter.targets.chips import CHIPS
 from rewriter.targets.dla_rules import RULES, has_constant_layer, has_plain_bounds, judge
 from rewriter.targets.tensorrt import TensorRtTarget, Uses
@@ -16,9 +18,7 @@ _LOWEST_OPSET, _HIGHEST_OPSET = 13, 17
 _TAKEN = {tier: Verdict("taken", tier=tier) for tier in ("A", "B", "C")}
 _SLICE_INPUTS_SINCE = 10  # before this opset, the bounds are attributes
 _WITH_CONSTANT = Verdict("taken", tier="C", constant_layer=True)
-QUANTISED = Verdict(
-    "refused", "DLA does not take Q/DQ nodes", "--int8 removes them and writes their scales to a calibration cache"
-)
+QUANTISED = Verdict("refused", "DLA does not take Q/DQ nodes")
 _PRODUCT = Verdict("refused", "its second operand is computed at run time")
 _PRODUCT_WITH_WEIGHTS = Verdict("refused", "DLA runs it only as a Conv, between shuffles on the GPU")
 _BESIDE_SLICE = Verdict("refused", "before TensorRT 10, DLA takes no Reshape directly beside a Slice, Split or Concat")
@@ -27,11 +27,11 @@ _BESIDE_SLICE = Verdict("refused", "before TensorRT 10, DLA takes no Reshape dir
 class DlaTarget:
     """Says which nodes are expected to run on DLA. The others must still pass `parser`, to run on the GPU."""
 
-    def __init__(self, name: str, version: Version, file_opset: int | None = None) -> None:
+    def __init__(self, name: str, version: Version, file_opset: int | None = None, exporter: str = "") -> None:
         self.name = name
         self.version = version
         self.file_opset = file_opset
-        self.parser = TensorRtTarget(version)
+        self.parser = TensorRtTarget(version, exporter)
         self.keeps_functions = False  # a call would hide its layers from placement
         self.chip = CHIPS[name]
         self.limits = self.chip.limits_under(version)
@@ -66,7 +66,7 @@ class DlaTarget:
 
     def for_file(self, opset: int) -> DlaTarget:
         """This target, to judge a file as it is: TensorRT sees its own opset, and the nodes that preparing folded."""
-        return DlaTarget(self.name, self.version, opset)
+        return DlaTarget(self.name, self.version, opset, self.parser.exporter)
 
     def opset_for(self, model_opset: int) -> int:
         return min(max(model_opset, _LOWEST_OPSET), _HIGHEST_OPSET)
@@ -109,7 +109,20 @@ class DlaTarget:
         refused = [node for node, verdict in found.items() if not verdict.taken and verdict is not QUANTISED]
         uses = Uses.of(graph if refused else Graph([], [], []))
         found |= {node: parsed for node in refused if not (parsed := self.parser.verdict_within(node, uses)).taken}
+        if quantised := [node for node, verdict in found.items() if verdict is QUANTISED]:
+            found |= dict.fromkeys(quantised, quantised_verdict(graph.nodes))
         return found
+
+
+def quantised_verdict(nodes: Collection[Node]) -> Verdict:
+    """The verdict on a model's Q/DQ nodes, with the remedy that works for that model."""
+    if any(node.op.startswith(DYNAMICALLY_QUANTISED) for node in nodes):
+        return replace(QUANTISED, remedy="start from the float model, since this one is quantised as it runs")
+    pairs = [node for node in nodes if node.is_op("QuantizeLinear") and not node.inputs[0].is_constant]
+    if any(not x.is_constant for node in pairs for x in node.reads[1:]):
+        return replace(QUANTISED, remedy="quantise with constant scales")
+    option = "--int8" if pairs else "--int8 with --load-inputs"
+    return replace(QUANTISED, remedy=f"{option} removes them and writes the scales to a calibration cache")
 
 
 def _reshapes_beside_slices(graph: Graph) -> list[Node]:

@@ -3,13 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from onnx import TensorProto
+
 from operators.ir import Graph
+from operators.ir.kinds import CASTS
 from rewriter.model.file import ModelFile
 from rewriter.model.prepare import prepare
 from rewriter.results.deployment import Buffer
 from rewriter.targets import memory
 from rewriter.targets.dla import DlaTarget
-from rewriter.targets.placement import Placement, layer_name, place
+from rewriter.targets.placement import Placement, can_be_named, layer_name, place
 from rewriter.targets.select import Target
 from rewriter.targets.version import Version
 
@@ -27,6 +30,7 @@ class EngineSpec:
     fallback: bool = False
     weight_pool: int | None = None  # bytes, where the default is too small
     pinned: tuple[str, ...] = ()  # layers that stay on the GPU
+    float32: tuple[str, ...] = ()  # layers that FP16 would ruin
     inputs: tuple[Buffer, ...] = ()  # their formats, unless TensorRT is left to reformat
     outputs: tuple[Buffer, ...] = ()
 
@@ -39,7 +43,10 @@ def for_gpu(graph: Graph, version: Version, fp16: bool) -> EngineSpec:
     """Each open dimension is taken to be 1."""
     open_inputs = {x.name: x.shape for x in graph.inputs if x.shape is not None and not x.is_static}
     shapes = {name: [dim if isinstance(dim, int) else 1 for dim in shape] for name, shape in open_inputs.items()}
-    return EngineSpec(version=version, fp16=fp16, int8=_is_quantised(graph), shapes=shapes)
+    int8 = _is_quantised(graph)
+    return EngineSpec(
+        version=version, fp16=fp16, int8=int8, shapes=shapes, float32=float32_layers(graph) if fp16 else ()
+    )
 
 
 def for_dla(graph: Graph, target: DlaTarget, placement: Placement) -> EngineSpec:
@@ -53,6 +60,7 @@ def for_dla(graph: Graph, target: DlaTarget, placement: Placement) -> EngineSpec
         fallback=True,
         weight_pool=1 << weights.bit_length() if weights > target.limits.weight_bytes else None,
         pinned=tuple(map(layer_name, placement.pinned)),
+        float32=float32_layers(graph),
     )
 
 
@@ -63,6 +71,14 @@ def for_file(file: ModelFile, target: Target, input_shapes: Mapping[str, Sequenc
     if isinstance(target, DlaTarget):
         return for_dla(graph, target, place(graph, target))
     return for_gpu(graph, target.version, fp16=False)
+
+
+def float32_layers(graph: Graph) -> tuple[str, ...]:
+    """Those that can be named. A Cast has its type already, and a precision is only for layers that give floats."""
+    held = (
+        node for node in graph.nodes if node.hold and node.hold.float32 and not node.is_op(*CASTS, "Shape", "Range")
+    )
+    return tuple(layer_name(node) for node in held if can_be_named(node) and node.outputs[0].dtype == TensorProto.FLOAT)
 
 
 def _is_quantised(graph: Graph) -> bool:

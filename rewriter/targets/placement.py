@@ -68,13 +68,16 @@ def place(
         for node, verdict in verdicts.items()
     }
     device |= dict.fromkeys(refused or (), "gpu")
+    held = {node: node.hold.reason for node, where in device.items() if where == "dla" and node.hold}
     if not pin:
+        device = _moved_to_gpu(device, held)
         return Placement(device, verdicts, _loadables(device), unparsed=refused or ())
-    reasons = worth_pinning(graph, device, target.limits.loadables)
+    pointless = worth_pinning(graph, _moved_to_gpu(device, held), target.limits.loadables)
+    reasons = held | {node: f"it would be {what}" for node, what in pointless.items()}
     pinned: list[Node] = []
     by_api: list[Node] = []
     for node in filter(reasons.__contains__, graph.nodes):
-        (pinned if target.pins_by_name and _can_be_named(node) else by_api).append(node)
+        (pinned if target.pins_by_name and can_be_named(node) else by_api).append(node)
     device = _moved_to_gpu(device, pinned)
     return Placement(device, verdicts, _loadables(device), pinned, by_api, reasons, refused or ())
 
@@ -157,7 +160,7 @@ def _moved_to_gpu(device: dict[Node, Device], nodes: Iterable[Node]) -> dict[Nod
     return device | dict.fromkeys(nodes, "gpu")
 
 
-def _can_be_named(node: Node) -> bool:
+def can_be_named(node: Node) -> bool:
     """trtexec splits its list at commas, strips single quotes, and reads an asterisk as a wildcard."""
     name = layer_name(node)
     return name.isprintable() and not any(character in name for character in ",'*")

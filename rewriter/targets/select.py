@@ -17,16 +17,16 @@ _WITHOUT_JETSON_DLA = {
 }
 
 
-def select_target(name: str, trt_version: str | None = None, jetpack: str | None = None) -> Target:
+def select_target(name: str, trt_version: str | None = None, jetpack: str | None = None, exporter: str = "") -> Target:
     if name not in _DEFAULT_VERSIONS:
         raise InputError(f"there is no target {name!r}. Choose one of {', '.join(_DEFAULT_VERSIONS)}.")
     if trt_version and jetpack:
         raise InputError("--trt-version and --jetpack both say which TensorRT the board has. Give only one.")
     version = Version.of_jetpack(jetpack) if jetpack else Version.parse(trt_version or _DEFAULT_VERSIONS[name])
     if name == "tensorrt":
-        return TensorRtTarget(version)
+        return TensorRtTarget(version, exporter)
     if lack := _WITHOUT_JETSON_DLA.get((version.major, version.minor)):
         raise InputError(
             f"TensorRT {version} {lack}. Use 10.x or 11.4.1 on the board, or --target tensorrt to run on the GPU."
         )
-    return DlaTarget(name, version)
+    return DlaTarget(name, version, exporter=exporter)

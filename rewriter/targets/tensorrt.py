@@ -20,7 +20,14 @@ from rewriter.targets.verdict import TAKEN, Verdict
 from rewriter.targets.version import Version
 
 _CARRY_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "Cast", "Constant", "Shape", *MOVES)
-_NEEDS_PLUGIN = Verdict("unknown", "it needs a TensorRT plugin", "load the plugin's library when building the engine")
+_NEEDS_PLUGIN = Verdict(
+    "unknown", "it needs a TensorRT plugin", "load its library when building, or give its formula with --operators"
+)
+_UNCONVERTED = Verdict(
+    "unknown",
+    "it is a TensorFlow operator that the exporter left unconverted",
+    "convert again with a newer tf2onnx and --opset 17, or replace it in the TensorFlow model",
+)
 _UNOPTIMISED = "start from the model as it was before ONNX Runtime's optimiser or quantizer saved it"
 _INNER_UINT8 = Verdict("refused", "UINT8 is only for the model's inputs and outputs", "keep the tensor in floats")
 
@@ -48,6 +55,7 @@ class Uses(NamedTuple):
 @dataclass(frozen=True)
 class TensorRtTarget:
     version: Version
+    exporter: str = ""  # the model's producer, which tells an operator that it failed to convert from a plugin
     name: ClassVar[str] = "tensorrt"
 
     @property
@@ -173,13 +181,21 @@ class TensorRtTarget:
             reason = f"the parser ignores its domain and would run the standard {node.op}"
             yield Verdict("unknown", reason, "give the plugin's operator a name of its own")
         elif since == table.NEVER and not remedy and (node.domain not in table.STANDARD_DOMAINS or not node.schema):
-            yield _NEEDS_PLUGIN
+            yield _UNCONVERTED if self._is_tensorflows(node) else _NEEDS_PLUGIN
         elif since == table.NEVER:
             yield Verdict("refused", f"no TensorRT release has {node.op}", remedy or "write a plugin for it")
         elif since > self.version:
             yield Verdict("refused", f"TensorRT has {node.op} only from {since}", f"use TensorRT {since} or later")
-        elif node.opset < 7 and node.attrs.get("broadcast"):
-            yield Verdict("refused", "broadcasting as before opset 7 is not supported", "export at a newer opset")
+
+    def _is_tensorflows(self, node: Node) -> bool:
+        if node.domain:
+            return node.domain in table.TENSORFLOW_DOMAINS
+        if "plugin_version" in node.attrs or node.op.endswith(("_TRT", "Plugin")):
+            return False
+        is_marked = any(name in node.attrs for name in table.TENSORFLOW_ATTRIBUTES)
+        return (
+            is_marked or self.exporter in table.TENSORFLOW_EXPORTERS or node.op.startswith(table.TENSORFLOW_OPERATORS)
+        )
 
     def _to_type(self, node: Node, tensor: Tensor) -> str | None:
         if not tensor.dtype:

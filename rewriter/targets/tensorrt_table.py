@@ -76,6 +76,17 @@ STANDARD_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.traini
 RUNTIME_DOMAINS = ("com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc")
 RUNTIME_OPERATORS = ("SimplifiedLayerNormalization",)  # ONNX Runtime's, though in the standard domain
 
+# What tf2onnx leaves in a model when it cannot convert an operator: its name, and often its type attributes.
+TENSORFLOW_DOMAINS = ("com.google.tensorflow", "ai.onnx.converters.tensorflow")
+TENSORFLOW_EXPORTERS = ("tf2onnx", "keras2onnx")
+TENSORFLOW_ATTRIBUTES = ("T", "Tidx", "Tindices", "Tshape", "Tin", "_output_shapes")
+TENSORFLOW_OPERATORS = (
+    *("TensorList", "TensorArray", "TFL_", "StatefulPartitioned", "PartitionedCall", "FusedBatchNorm", "CropAndResize"),
+    *("CombinedNonMaxSuppression", "NonMaxSuppressionV", "ResizeBilinear", "ResizeNearestNeighbor", "ResizeArea"),
+    *("StridedSlice", "ExtractImagePatches", "ImageProjectiveTransform", "RFFT", "IRFFT", "ComplexAbs", "Bincount"),
+    *("DenseBincount", "UnsortedSegment", "BroadcastTo", "SpaceToBatchND", "BatchToSpaceND", "Erfc", "Dilation2D"),
+)  # how their names begin
+
 _ON_THE_HOST = "do this step on the host, before or after the engine"
 _AS_QDQ = "quantize in the QDQ format, symmetrically, or start from the float model"
 REMEDIES = {
@@ -83,7 +94,7 @@ REMEDIES = {
     **dict.fromkeys(("TfIdfVectorizer", "ImageDecoder", "Unique", "ZipMap"), _ON_THE_HOST),
     **dict.fromkeys(("Bernoulli", "Multinomial"), "draw the random numbers on the host and feed them as an input"),
     **dict.fromkeys(("BeamSearch", "GreedySearch", "Sampling"), "export one decoding step and loop on the host"),
-    **dict.fromkeys(("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"), _AS_QDQ),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger"), _AS_QDQ),
     "ATen": "export again at a newer opset, without ATen fallback",
     "Gradient": "export the model for inference, without its training steps",
     "MaxRoiPool": "export it as RoiAlign, or write a plugin",

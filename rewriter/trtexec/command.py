@@ -69,7 +69,9 @@ def _arguments(model: PurePath, spec: EngineSpec) -> list[str]:
 def _precision(spec: EngineSpec, cache: PurePath) -> list[str]:
     if spec.is_strongly_typed:
         return []
-    return ["--fp16"] * spec.fp16 + ["--int8"] * spec.int8 + [f"--calib={cache}"] * bool(spec.cache)
+    allowed = ["--fp16"] * spec.fp16 + ["--int8"] * spec.int8 + [f"--calib={cache}"] * bool(spec.cache)
+    wide = ",".join(f"{_key(name)}:fp32" for name in spec.float32)
+    return allowed + ["--precisionConstraints=obey", f"--layerPrecisions={wide}"] * bool(wide)
 
 
 def _device(spec: EngineSpec) -> list[str]:

@@ -13,7 +13,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from operators.ir import Array
-from operators.ir.kinds import CASTS, MOVES
+from operators.ir.kinds import CASTS, MOVES, STATICALLY_QUANTISED
 from rewriter.model.file import ModelFile
 from rewriter.model.protos import all_nodes
 from rewriter.runtime import probe, rounding
@@ -81,7 +81,8 @@ class Noise:
 
     @property
     def quantises(self) -> bool:
-        return any(node.op_type in QUANTISERS for node in all_nodes(self.file.proto.graph.node))
+        kinds = (*QUANTISERS, *STATICALLY_QUANTISED)
+        return any(node.op_type.startswith(kinds) for node in all_nodes(self.file.proto.graph.node))
 
     @cached_property
     def runner(self) -> Runner:
@@ -100,8 +101,17 @@ class Noise:
             noise = _noise(source, f"{target}::noise", size, next(seeds) % 2**24, opset)
             return noise + _shaken(source, f"{target}::noise", target, whole_too=name in quantised)
 
+        shaken, steps = rounding.stored(file, activation), list[NodeProto]()
+        for node in shaken.proto.graph.node:
+            if node.op_type.startswith(STATICALLY_QUANTISED):  # all its floats are inside it, but for the scales
+                index = {"QLinearConcat": 0, "QLinearWhere": 2}.get(node.op_type, 1)
+                scale, node.input[index] = node.input[index], f"{node.output[0]}::scale"
+                steps += _noise(scale, f"{node.input[index]}::noise", self.jitter, next(seeds) % 2**24, opset)
+                steps += _shaken(scale, f"{node.input[index]}::noise", node.input[index], whole_too=True)
+            steps.append(node)
+        probe.set_nodes(shaken.proto.graph, steps)
         # On another runtime than the truth's, the two runtimes' differences would pass for noise.
-        return open_runner(rounding.stored(file, activation), open_runner(file).backend)
+        return open_runner(shaken, open_runner(file).backend)
 
 
 def _noise(like: str, target: str, size: float, seed: int, opset: int) -> list[NodeProto]:

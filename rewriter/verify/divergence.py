@@ -17,7 +17,7 @@ def locate(pair: Pair, feed: Feed, tolerance: Tolerance, graphs: tuple[Graph, Gr
     with contextlib.suppress(RunError):
         for name, [(want, got)] in pair.inner_values(feed, None):
             if (distance(want, got) > tolerance.allowance(want)).any():
-                skip, rewrites = _suspects(*graphs, name, agreeing) if graphs else ((), ())
+                skip, rewrites = suspects(*graphs, name, agreeing) if graphs else ((), ())
                 return Divergence(name, pair.producer(name), scaled_error(want, got), skip, rewrites)
             agreeing.add(name)
     return None
@@ -30,7 +30,7 @@ def describe(found: Divergence | None) -> str:
     return f"The first tensor to diverge is {found.tensor!r}, from node {found.node!r}{rewrites}."
 
 
-def _suspects(before: Graph, after: Graph, tensor: str, agreeing: set[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def suspects(before: Graph, after: Graph, tensor: str, agreeing: set[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The labels of the nodes that were rewritten, or folded away, on the way to a tensor; and by which operators."""
     untouched = {node.label for node in after.nodes if node.origin is None}
     changed = [node.label for node in _since(before, tensor, agreeing) if node.label not in untouched]

@@ -1,7 +1,7 @@
 """Holds one backend's outputs against the tolerance, sample by sample."""
 
-import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from rewriter.model.file import ModelFile
 from rewriter.results.verification import OutputComparison
 from rewriter.runtime.feeds import Feed, is_float
 from rewriter.verify.conditioning import Noise
+from rewriter.verify.stated_errors import Leeway, StatedError
 from rewriter.verify.tolerance import Tolerance, distance, relative_rms, scaled_error
 
 ALL_NAN = "is all NaN in both models"
@@ -26,13 +27,23 @@ class _Record:
 
 
 class Judge:
-    def __init__(self, truth: ModelFile, backend: str, tolerance: Tolerance, *, forgive_nan: bool = False) -> None:
+    def __init__(
+        self,
+        truth: ModelFile,
+        backend: str,
+        tolerance: Tolerance,
+        *,
+        forgive_nan: bool = False,
+        stated: Mapping[str, StatedError] | None = None,
+    ) -> None:
         """With `forgive_nan`, an input on which the truth gives NaN is taken to be no valid input."""
         self.backend, self.tolerance, self.forgive_nan = backend, tolerance, forgive_nan
         self.noise = Noise(truth, tolerance.jitter)
         self.records: dict[str, _Record] = defaultdict(_Record)
         self.failure: tuple[Feed, str] | None = None  # the first sample that differed, and how
         self.excused: dict[str, int] = {}
+        self.leeway = Leeway(truth, stated or {})
+        self.within_stated: dict[str, float] = {}  # the largest difference that only the approximations explain
 
     def add(self, feed: Feed, want: dict[str, Array], got: dict[str, Array]) -> None:
         invalid = self.forgive_nan and any(is_float(array) and np.isnan(array).any() for array in want.values())
@@ -56,7 +67,12 @@ class Judge:
             return record.agreed.append(result) if result.passed else self.fail(feed, result)
         else:
             apart = distance(want, got)
+            if (beyond := apart > allowance).any():
+                allowance = allowance + self.leeway.of(feed, name, want)
             wrong = apart > allowance
+            if (explained := beyond & ~wrong).any():
+                self.within_stated[name] = max(self.within_stated.get(name, 0), float(apart[explained].max()))
+                got = np.where(explained, want, got)
             measures = scaled_error(want, got), float(apart.max(initial=0)), relative_rms(want, got)
             result = OutputComparison(name, self.backend, not wrong.any(), *measures, _describe(want, got, wrong))
             if result.passed and want.size and is_float(want) and np.isnan(want).all():
@@ -71,8 +87,7 @@ class Judge:
         if not excused:
             return self.fail(feed, result)
         self.excused[name] = max(self.excused.get(name, 0), int(np.count_nonzero(wrong)))
-        error = result.error if math.isfinite(result.error) else scaled_error(want, np.where(wrong, want, got))
-        return record.agreed.append(replace(result, passed=True, error=error))
+        return record.agreed.append(replace(result, passed=True, error=scaled_error(want, np.where(wrong, want, got))))
 
     def unmeasured(self, name: str, detail: str) -> OutputComparison:
         return OutputComparison.unmeasured(name, self.backend, detail)
@@ -92,11 +107,21 @@ class Judge:
         return [f"output {output.name!r} {output.detail}" for output in self.outputs if not output.passed]
 
     @property
+    def unsettled(self) -> list[str]:
+        return [
+            name for name, record in self.records.items() if record.differed or record.undecided or name in self.excused
+        ]
+
+    @property
     def warnings(self) -> list[str]:
         excused = [
             f"On {self.backend}, {count:,} of the values of output {name!r} are out of tolerance, but rounding alone "
-            "moves the original's as far (near-ties, or sums that cancel)."
+            "moves the original's as far (near-ties, or sums that cancel). The error is that of the others."
             for name, count in self.excused.items()
+        ]
+        excused += [
+            f"Small values of output {name!r} differ by up to {largest:.1e}, within the approximations' stated errors."
+            for name, largest in self.within_stated.items()
         ]
         return excused + [
             f"Some samples did not count: on them, output {name!r} {record.undecided[0].detail}."

@@ -1,53 +1,98 @@
 """Warns of what FP16 storage will do to a model and to its rewritten form."""
 
 import math
-from collections.abc import Iterable, Sequence
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from operators.ir import Graph
 from operators.ir.fp16 import FP16_MAX
 from rewriter.model.file import ModelFile
-from rewriter.results.verification import HalfError
+from rewriter.results.verification import HalfError, HalfFault
 from rewriter.runtime import probe, rounding
 from rewriter.runtime.backend import RunError
 from rewriter.runtime.feeds import Feed, Outputs, arrays, is_float
 from rewriter.runtime.ranges import Watch
 from rewriter.runtime.runners import open_runner
+from rewriter.verify.divergence import suspects
 from rewriter.verify.pair import Pair
 from rewriter.verify.tolerance import relative_rms
 
 HARMLESS = 5e-3  # an rms error that no FP16 model is blamed for
 CLEARLY_WORSE = 3.0  # times the original's error
+SEVERE, FAR_WORSE = 2e-2, 10.0  # the same two, for failing --strict
+SATURATES = ("Sigmoid", "Tanh", "Clip", "HardSigmoid")  # an overflow that only these read does no harm
 POOR = 5e-2  # an rms error worth a word even in the original
+_MOST_NAMED = 6
 MAX_NODES = 20_000  # the emulation has seven times as many
 MAX_WEIGHTS = 2**27  # elements; the emulation holds them all in memory, as float32
 
 
-def check_half(pair: Pair, feeds: Sequence[Feed]) -> tuple[tuple[HalfError, ...], list[str]]:
-    """Each float output's error in FP16, before and after, and the warnings."""
+class HalfCheck(NamedTuple):
+    errors: tuple[HalfError, ...] = ()
+    warnings: Sequence[str] = ()
+    fault: HalfFault | None = None
+
+
+def check_half(
+    pair: Pair, feeds: Sequence[Feed], graphs: tuple[Graph, Graph] | None, float32: Collection[str] = ()
+) -> HalfCheck:
+    """Each float output's error in FP16, before and after. The result's layers in `float32` are not rounded."""
     if sum(math.prod(tensor.dims) for tensor in pair.truth.proto.graph.initializer) > MAX_WEIGHTS:
-        return (), [f"FP16 was not emulated: the model has more than {MAX_WEIGHTS:,} weights."]
+        return HalfCheck(warnings=[f"FP16 was not emulated: the model has more than {MAX_WEIGHTS:,} weights."])
     if len(pair.candidate.proto.graph.node) > MAX_NODES:
-        return (), [f"FP16 was not emulated: the model has more than {MAX_NODES:,} nodes."]
+        return HalfCheck(warnings=[f"FP16 was not emulated: the model has more than {MAX_NODES:,} nodes."])
     try:
-        original, rewritten = _Emulation(pair.truth), _Emulation(pair.candidate)
+        original, rewritten = _Emulation(pair.truth), _Emulation(pair.candidate, float32)
         errors, worst = _errors(pair, original, rewritten, feeds)
-        overflows = {"original": original.overflow, "rewritten model": rewritten.overflow}
-        warnings = [f"In FP16 the {which} overflows, first at {where}." for which, where in overflows.items() if where]
-        if worse := [error for error in errors if _is_worse(error.rewritten, error.original)]:
-            error = max(worse, key=lambda error: error.rewritten)
-            layer = _first_worse_layer(pair, worst[error.name]) or pair.producer(error.name)
-            warnings.append(
-                f"In FP16 the rewritten model is clearly worse: output {error.name!r} has an rms error of "
-                f"{error.rewritten:.1e}, against the original's {error.original:.1e}. It starts at layer {layer!r}."
-            )
+        fault = _new_overflow(original, rewritten, graphs) or _loss(pair, errors, worst, graphs)
     except RunError as failure:
-        return (), [f"FP16 was not emulated: {failure}"]
+        return HalfCheck(warnings=[f"FP16 was not emulated: {failure}"])
+    warnings = [fault.summary] if fault else []
+    if original.overflow:
+        also = ", and so does the result" if rewritten.overflow else ""
+        warnings.append(f"In FP16 the original overflows, first at {original.overflow[1]}{also}.")
     poor = [error for error in errors if min(error.original, error.rewritten) > POOR]
     if poor and not warnings:
         warnings.append(f"In FP16 the original itself has an rms error of {poor[0].original:.1e} on {poor[0].name!r}.")
-    return errors, warnings
+    return HalfCheck(errors, warnings, fault)
+
+
+def _new_overflow(
+    original: "_Emulation", rewritten: "_Emulation", graphs: tuple[Graph, Graph] | None
+) -> HalfFault | None:
+    if original.overflow or not rewritten.overflow:
+        return None
+    label, where = rewritten.overflow
+    origins = [node.origin.node for node in graphs[1].nodes if node.label == label and node.origin] if graphs else []
+    return _fault(f"In FP16 the rewritten model overflows, first at {where}.", True, tuple(origins))
+
+
+def _loss(
+    pair: Pair, errors: Sequence[HalfError], worst: Mapping[str, Feed], graphs: tuple[Graph, Graph] | None
+) -> HalfFault | None:
+    if not (worse := [error for error in errors if _is_worse(error.rewritten, error.original)]):
+        return None
+    error = max(worse, key=lambda error: error.rewritten)
+    tensor, agreeing = _first_worse_tensor(pair, worst[error.name])
+    tensor = tensor or error.name
+    summary = (
+        f"In FP16 the rewritten model is clearly worse: output {error.name!r} has an rms error of "
+        f"{error.rewritten:.1e}, against the original's {error.original:.1e}. "
+        f"It starts at layer {pair.producer(tensor)!r}."
+    )
+    severe = any(error.rewritten > max(FAR_WORSE * error.original, SEVERE) for error in worse)
+    skip = (suspects(*graphs, tensor, agreeing)[0] or suspects(*graphs, tensor, set())[0]) if graphs else ()
+    return _fault(summary, severe, skip)
+
+
+def _fault(summary: str, severe: bool, skip: tuple[str, ...]) -> HalfFault:
+    flags = shlex.join(word for node in skip[:_MOST_NAMED] for word in ("--skip", node))
+    more = f" and the {len(skip) - _MOST_NAMED:,} more in a JSON --report" if skip[_MOST_NAMED:] else ""
+    return HalfFault(f"{summary} {flags}{more} avoids it." if skip else summary, severe, skip)
 
 
 def _is_worse(rewritten: float, original: float) -> bool:
@@ -57,16 +102,18 @@ def _is_worse(rewritten: float, original: float) -> bool:
 class _Emulation:
     """A model with every tensor stored as FP16, which notes how large each layer's result is before that."""
 
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, float32: Collection[str] = ()) -> None:
         self.file = probe.inlined(file)
-        half = rounding.stored(self.file, rounding.half_activation, rounding.half_weight)
+        half = rounding.in_half(self.file, float32)
         graph = half.proto.graph
         inputs = probe.free_inputs(half.proto)
         self.inputs = [value.name for value in inputs if value.type.tensor_type.elem_type == TensorProto.FLOAT]
         self.constants = rounding.float_constants(graph)
         rounded = [name for node in graph.node for name in node.output if name.endswith(rounding.EXACT)]
         self.watch = Watch(half, [*self.inputs, *rounded])
-        self.overflow: str | None = None
+        self.overflow: tuple[str, str] | None = None  # a label, and the place in words
+        readers = (x for node in self.file.proto.graph.node if node.op_type not in SATURATES for x in probe.reads(node))
+        self.matters = {*readers, *probe.output_names(self.file.proto)}
 
     def infer(self, feed: Feed) -> Outputs:
         self.watch.ranges.clear()
@@ -74,19 +121,19 @@ class _Emulation:
         self.overflow = self.overflow or self.first_overflow()
         return outputs
 
-    def first_overflow(self) -> str | None:
+    def first_overflow(self) -> tuple[str, str] | None:
         """Where a finite result is first past FP16's range, and how far."""
         peaks = {name.removesuffix(rounding.EXACT): max(-low, high) for name, (low, high) in self.watch.ranges.items()}
         for name in self.inputs:
             if FP16_MAX < peaks.get(name, 0) < math.inf:
-                return f"input {name!r}, which reaches {peaks[name]:.3g}"
+                return name, f"input {name!r}, which reaches {peaks[name]:.3g}"
         for node in self.file.proto.graph.node:
-            peak = max((peaks.get(name, 0.0) for name in node.output), default=0.0)
+            peak = max((peaks.get(name, 0.0) for name in node.output if name in self.matters), default=0.0)
             # A mask is meant to saturate, and so is a sum with it.
             if FP16_MAX < peak < math.inf and not (
                 peak < 2 * FP16_MAX and any(peaks.get(name, 0) >= FP16_MAX or self.is_mask(name) for name in node.input)
             ):
-                return f"layer {probe.label(node)!r} ({node.op_type}), which reaches {peak:.3g}"
+                return probe.label(node), f"layer {probe.label(node)!r} ({node.op_type}), which reaches {peak:.3g}"
         return None
 
     def is_mask(self, name: str) -> bool:
@@ -98,26 +145,26 @@ class _Emulation:
 
 
 def _errors(
-    pair: Pair, original: _Emulation, rewritten: _Emulation, feeds: Iterable[Feed]
+    pair: Pair, original: _Emulation, rewritten: _Emulation, feeds: Sequence[Feed]
 ) -> tuple[tuple[HalfError, ...], dict[str, Feed]]:
-    """Each output's largest errors, and the sample on which the rewritten model had its own."""
+    """Each output's errors over all samples, and the sample on which the rewritten model did worst."""
     exact = open_runner(pair.truth)
-    errors: dict[str, HalfError] = {}
-    worst = {}
+    errors: dict[str, list[list[float]]] = {}
     for feed in feeds:
         runs = arrays(original.infer(feed)), pair.run_candidate(rewritten.infer, feed)
         for name, want in arrays(exact.infer(feed)).items():
             if is_float(want):
-                before, after = (relative_rms(want, run.get(name, np.empty(0))) for run in runs)
-                known = errors.get(name, HalfError(name, 0.0, -1.0))
-                if after > known.rewritten:
-                    worst[name] = feed
-                errors[name] = HalfError(name, max(before, known.original), max(after, known.rewritten))
-    return tuple(errors.values()), worst
+                errors.setdefault(name, []).append([relative_rms(want, run.get(name, np.empty(0))) for run in runs])
+    with np.errstate(over="ignore"):
+        pooled = [HalfError(name, *np.sqrt(np.mean(np.square(rows), 0)).tolist()) for name, rows in errors.items()]
+    return tuple(pooled), {name: feeds[int(np.argmax([after for _, after in rows]))] for name, rows in errors.items()}
 
 
-def _first_worse_layer(pair: Pair, feed: Feed) -> str | None:
+def _first_worse_tensor(pair: Pair, feed: Feed) -> tuple[str | None, set[str]]:
+    """With the tensors before it that are as good as the original's."""
+    agreeing: set[str] = set()
     for name, [(want, _), (before, after)] in pair.inner_values(feed, None, "fp16"):
         if is_float(want) and _is_worse(relative_rms(want, after), relative_rms(want, before)):
-            return pair.producer(name)
-    return None
+            return name, agreeing
+        agreeing.add(name)
+    return None, agreeing

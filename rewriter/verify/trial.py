@@ -1,12 +1,13 @@
 """Runs two models on the same inputs and gives the verdict. Both `compare` and a rewrite's verification are this."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from operators.ir import Array, Graph
 from rewriter.errors import InputError
+from rewriter.phrases import counted
 from rewriter.results.verification import Comparison
 from rewriter.runtime import probe
 from rewriter.runtime.backend import LoadError, RunError
@@ -17,6 +18,7 @@ from rewriter.targets.engine_spec import EngineSpec
 from rewriter.verify.divergence import describe, locate
 from rewriter.verify.judge import Judge
 from rewriter.verify.pair import Pair
+from rewriter.verify.stated_errors import StatedError
 from rewriter.verify.tolerance import HALF, SINGLE, Tolerance, default_tolerance, distance
 
 HALF_BACKENDS = ("fp16", "dla")
@@ -112,10 +114,12 @@ class Trial:
     forgive_nan: bool = False
     graphs: tuple[Graph, Graph] | None = None
     truth_backend: str | None = None
+    stated: Mapping[str, StatedError] = field(default_factory=dict)  # of the truth's tensors that are approximated
     engine: EngineSpec | None = None  # what the device backends build
     engine_tolerance: Tolerance | None = None  # and what its precision allows
     warnings: list[str] = field(default_factory=list)
     sensitivity: Sensitivity = field(default_factory=Sensitivity)
+    unsettled: list[str] = field(default_factory=list)  # the outputs that were not within tolerance on every sample
 
     def run(self) -> Comparison:
         """Afterwards `pair` is the part of the models that was compared."""
@@ -139,6 +143,7 @@ class Trial:
         except RunError as error:
             return Comparison("not verified", f"Not verified: ONNX Runtime cannot run the original: {error}")
         result = verdict(judges, count, self.warnings, obstacle)
+        self.unsettled = [name for judge in judges for name in judge.unsettled]
         for judge in judges:
             if judge.failure and judge.backend in ("ort-cpu", "reference"):
                 found = locate(pair, judge.failure[0], judge.tolerance, self.graphs)
@@ -177,7 +182,9 @@ class Trial:
         is_engine = runner.backend in ENGINE_BACKENDS
         half = runner.backend in HALF_BACKENDS or bool(is_engine and self.engine and self.engine.fp16)
         tolerance = self.tolerance or (self.engine_tolerance if is_engine else None) or tolerance_for(self.pair, half)
-        return runner, Judge(self.pair.truth, runner.backend, tolerance, forgive_nan=self.forgive_nan)
+        return runner, Judge(
+            self.pair.truth, runner.backend, tolerance, forgive_nan=self.forgive_nan, stated=self.stated
+        )
 
 
 def tolerance_for(pair: Pair, half: bool) -> Tolerance:
@@ -202,7 +209,9 @@ def verdict(judges: Sequence[Judge], count: int, warnings: Iterable[str], obstac
         rest = "What comes before it agrees" if obstacle else "The rest agrees"
         summary = f"Not verified in full: {obstacle or undecided[0]}. {rest} {evidence}."
         return replace(result, status="partial", summary=summary)
-    return replace(result, summary=f"Verified {evidence}.")
+    excused = {name: count for judge in judges for name, count in judge.excused.items()}
+    apart = f", but for {counted(sum(excused.values()), 'value')} that rounding alone changes" if excused else ""
+    return replace(result, summary=f"Verified {evidence}{apart}.")
 
 
 class _CandidateError(Exception):

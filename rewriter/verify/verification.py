@@ -1,6 +1,6 @@
 """Judges a rewritten model against its original."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from operators.ir import Graph
@@ -13,11 +13,12 @@ from rewriter.runtime.generation import Generator
 from rewriter.targets.engine_spec import EngineSpec
 from rewriter.verify.pair import MapFeed, MapOutputs, Pair
 from rewriter.verify.precision import check_half
+from rewriter.verify.ranking import in_halves
+from rewriter.verify.stated_errors import StatedError
 from rewriter.verify.tolerance import Tolerance
 from rewriter.verify.trial import NEARLY_CONSTANT, Samples, Trial, pinned_shapes, tolerance_for
 
 MAX_SAMPLES = 16  # of the user's, who may have brought thousands for calibration
-MAX_HALF_SAMPLES = 4
 INTERPRETED_VALUES, INTERPRETED_NODES = 2**16, 200  # the largest model for which ONNX's interpreter is quick
 
 
@@ -33,10 +34,11 @@ def verify(
     map_feed: MapFeed | None = None,
     map_outputs: MapOutputs | None = None,
     tolerance: float | None = None,
+    stated: Mapping[str, StatedError] | None = None,
     engine: EngineSpec | None = None,
     engine_tolerance: Tolerance | None = None,
 ) -> Comparison:
-    """Compare on the CPU, and on any further `backends`. Emulated FP16 gives warnings and fails nothing.
+    """Compare on the CPU, and on any further `backends`. Emulated FP16 gives warnings, and `fp16_fault`.
 
     `graphs`, before and after the rewrite, let a mismatch name the nodes to skip. `tolerance` bounds the scaled error
     of every element, however sensitive to rounding it is.
@@ -57,7 +59,10 @@ def verify(
         engine=engine,
         engine_tolerance=engine_tolerance,
     )
+    trial.stated = stated or {}
     result = trial.run()
+    if trial.unsettled and (result.status != "failed" or not further):
+        result = in_halves(trial, result)
     if result.status == "failed" and result.outputs:
         return _second_opinion(trial, result)
     if result.passed:
@@ -65,8 +70,10 @@ def verify(
     if not (fp16 or "fp16" in backends) or result.status in ("failed", "not verified"):
         return result
     # Of made-up inputs only the first has a usual size; the others would overflow where real ones do not.
-    errors, warnings = check_half(trial.pair, spread(samples.feeds, MAX_HALF_SAMPLES if feeds else 1))
-    return replace(result, fp16=errors, warnings=(*result.warnings, *warnings))
+    half = check_half(
+        trial.pair, samples.feeds if feeds else samples.feeds[:1], graphs, engine.float32 if engine else ()
+    )
+    return replace(result, fp16=half.errors, fp16_fault=half.fault, warnings=(*result.warnings, *half.warnings))
 
 
 def _second_opinion(trial: Trial, failure: Comparison) -> Comparison:
@@ -95,7 +102,7 @@ def _look_behind_saturation(trial: Trial, result: Comparison) -> Comparison:
     if not (inner := trial.pair.before_saturation(trial.sensitivity.outputs(NEARLY_CONSTANT))):
         return result
     samples = Samples(trial.samples.generator, trial.samples.feeds)
-    deeper = Trial(inner, samples, [None], trial.tolerance, trial.forgive_nan, trial.graphs).run()
+    deeper = Trial(inner, samples, [None], trial.tolerance, trial.forgive_nan, trial.graphs, stated=trial.stated).run()
     if deeper.passed:
         note = f"The values before the last activation agree too, to {deeper.largest_error:.1e}."
         return replace(result, summary=f"{result.summary} {note}")

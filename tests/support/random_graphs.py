@@ -217,10 +217,51 @@ ANY_RANK += (repeat, pad, reduce, along_an_axis, matmul)
 BY_RANK = {3: (conv, conv, conv_transpose, pool), 4: (conv, conv, conv, conv_transpose, pool, resize, blocks)}
 
 
+def offset(d, x, shape, noise):
+    """Sensor counts, which FP16 holds exactly, far from 0."""
+    mean, spread = d.choice((8192, 30), (1000, 3), (200, 2), (-30000, 500))
+    centred = d.add("Sub", [x, np.float32(mean)], shape)
+    return d.add("Div", [centred, np.float32(spread)], shape), np.float16(mean + spread * noise)
+
+
+def tiny(d, x, shape, noise):
+    return d.add("Mul", [x, np.float32(3000)], shape), noise / 3000
+
+
+def guarded(d, x, shape, noise):
+    """A depth map with holes."""
+    seen, inverse = d.add("Greater", [x, np.float32(0)], shape), d.add(d.choice("Reciprocal", "Log"), [x], shape)
+    return d.add("Where", [seen, inverse, np.float32(0)], shape), np.where(noise > -0.5, np.abs(noise) + 0.5, 0)
+
+
+def wide(d, x, shape, noise):
+    squashed = d.add(d.choice("Softsign", "Erf", "HardSigmoid"), [x], shape)
+    return squashed, noise * 10.0 ** d.rng.uniform(-3, 3.5, shape)
+
+
+def smooth(d, x, shape, noise):
+    return d.add(d.choice("Softplus", "Elu", "HardSwish"), [x], shape), np.maximum(3 * noise, 0) * np.sign(noise[::-1])
+
+
 def random_model(seed):
-    d = Draft(seed)
+    return _grown(Draft(seed), lambda d, x, shape: d.add("Tanh", [x], shape))
+
+
+def hard_model(seed):
+    """A random graph behind a first step that is hard on FP16, with the first input that makes it so."""
+    hard = {}
+
+    def first_step(d, x, shape):
+        y, values = (offset, tiny, guarded, wide, smooth)[seed % 5](d, x, shape, d.rng.standard_normal(shape))
+        hard[x] = values.astype(np.float32)
+        return y
+
+    return _grown(Draft(seed), first_step), hard
+
+
+def _grown(d, first_step):
     x = d.input([d.choice(1, 1, 2), *(d.choice(1, 2, 3, 4, 6, 8, 11) for _ in range(d.choice(1, 2, 3, 3, 3, 4)))])
-    made = [x := d.add("Tanh", [x], d.shapes[x])]
+    made = [x := first_step(d, x, d.shapes[x])]
     for _ in range(d.number(2, 9)):
         x = made[-1] if d.rng.random() < 0.85 else d.choice(*made)
         shape = d.shapes[x]

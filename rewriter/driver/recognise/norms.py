@@ -98,7 +98,11 @@ def _spread(tensor: Tensor, power: float, index: Index) -> _Spread | None:
     inner_gain, total, inner_power = _single_factor(index.source(seen, *_RESHAPES), index)
     if (found := _mean_power(total, power * outer_power * inner_power, index)) is None:
         return None
-    if total.size != seen.size or not _lines_up(seen, found.x, found.axes) or min(outer_gain, inner_gain) <= 0:
+    if (
+        (total is not seen and total.size != seen.size)
+        or not _lines_up(seen, found.x, found.axes)
+        or min(outer_gain, inner_gain) <= 0
+    ):
         return None
     found.factor *= (outer_gain * inner_gain**outer_power) ** power
     if power == 0.5 and guard == "Add":
@@ -173,8 +177,8 @@ def _mean_of(tensor: Tensor, axes: list[int], index: Index) -> Tensor | None:
 
 def _lines_up(reduced: Tensor, x: Tensor, axes: list[int]) -> bool:
     """Whether a reduction of x broadcasts back along the axes that it reduced."""
-    kept = tuple(1 if axis in axes else length for axis, length in enumerate(x.dims))
-    return bool(axes) and (1,) * (x.rank - reduced.rank) + reduced.dims == kept
+    kept = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape or ()))
+    return bool(axes) and (1,) * (x.rank - reduced.rank) + (reduced.shape or ()) == kept
 
 
 def _axes(node: Node) -> list[int]:

@@ -8,7 +8,7 @@ import pytest
 from helpers import model
 
 from operators.base import floats, ints
-from operators.decompositions.resampling import axis_matrices
+from operators.decompositions.resampling import axis_filters
 from operators.ir import ABSENT, Decline, Node, Tensor
 
 COORDINATES = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "asymmetric", "align_corners")
@@ -34,16 +34,19 @@ def test_the_matrices_are_what_onnx_runtime_applies(coordinates):
         )
         session = onnxruntime.InferenceSession(source.SerializeToString(), providers=["CPUExecutionProvider"])
         y = x
-        for axis, matrix in axis_matrices(resize(x.shape, None, ints(1, 2, *size), **attrs)).items():
+        for axis, each in axis_filters(resize(x.shape, None, ints(1, 2, *size), **attrs)).items():
+            matrix = each.matrix()
             y = np.moveaxis(np.tensordot(matrix, y, (1, axis)), 0, axis)
         np.testing.assert_allclose(y, session.run(None, {"x": x})[0], atol=1e-4, err_msg=f"{attrs} to {size}")
 
 
 def test_only_the_axes_that_change_have_a_matrix_and_the_others_may_be_open():
-    matrices = axis_matrices(resize(("N", 3, 4, 5), floats(1, 1, 2, 1), None))
+    matrices = {
+        axis: each.matrix() for axis, each in axis_filters(resize(("N", 3, 4, 5), floats(1, 1, 2, 1), None)).items()
+    }
     assert {axis: matrix.shape for axis, matrix in matrices.items()} == {2: (8, 4)}
 
 
 def test_a_resize_with_two_readings_is_declined():
     with pytest.raises(Decline, match="differently"):
-        axis_matrices(resize((1, 5), floats(1, 0.5), None, coordinate_transformation_mode="align_corners"))
+        axis_filters(resize((1, 5), floats(1, 0.5), None, coordinate_transformation_mode="align_corners"))

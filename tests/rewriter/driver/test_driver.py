@@ -111,9 +111,16 @@ def test_a_little_island_between_gpu_layers_is_not_made():
 
 
 def test_real_work_between_gpu_layers_goes_to_dla():
-    text = "(float[1,9,64] x) => (float[1,9,64] y) { a = Sin(x)  m = MatMul(a, w)  y = Cos(m) }"
+    text = """(float[1,9,64] x) => (y) {
+        a = Sin(x)  m = MatMul(a, w)  r = Relu(m)  s = Add(r, m)  h = HardSwish(s)  n = MatMul(h, w)  y = Cos(n) }"""
     report = rewritten(model(text, w=(64, 64)))
-    assert [layer.device for layer in report.after.nodes if layer.macs] == ["dla"]
+    assert {layer.device for layer in report.after.nodes if layer.macs} == {"dla"}
+
+
+def test_only_all_dla_adds_gpu_layers_to_move_work():
+    source = model("(float[1,9,64] x) => (y) { a = Sin(x)  m = MatMul(a, w)  y = Cos(m) }", w=(64, 64))
+    assert rewritten(source).after.gpu_layers == 3
+    assert [layer.device for layer in rewritten(source, all_dla=True).after.nodes if layer.macs] == ["dla"]
 
 
 def test_a_batch_stays_on_n_unless_a_layer_works_across_it():
@@ -174,7 +181,7 @@ def test_nothing_is_folded_into_a_skipped_layer():
 
 def test_what_no_loadable_is_left_for_is_not_rewritten():
     blocks = "  ".join(f"s{k} = Sin(x{k})  m{k} = MatMul(s{k}, w)  x{k + 1} = HardSwish(m{k})" for k in range(20))
-    report = rewritten(model(f"(float[1,4,32] x0) => (float[1,4,32] x20) {{ {blocks} }}", w=(32, 32)))
+    report = rewritten(model(f"(float[1,4,32] x0) => (float[1,4,32] x20) {{ {blocks} }}", w=(32, 32)), all_dla=True)
     assert report.after.loadables == 16
     assert Counter(ops(report))["HardSwish"] == 4
     assert any("16 loadables" in left.declined for left in report.left)

@@ -6,9 +6,11 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from random_graphs import random_model
+from random_graphs import hard_model, random_model
 
 from rewriter import rewrite
+from rewriter.model.load import load
+from rewriter.runtime.runners import open_runner
 
 TARGETS = [{}, {"all_dla": True}, {}, {"trt_version": "8.5"}, {"target": "dla-xavier"}]
 
@@ -34,3 +36,19 @@ def test_a_random_graph_keeps_its_numbers_and_interface_and_is_rewritten_once(se
     for want, got in zip(outputs(model, feed), outputs(result, feed), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-5 * max(1, np.abs(want).max()), strict=True)
     assert rewrite(result, verify=False, **options).model == result
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_GRAPHS", "150"))))
+def test_in_fp16_a_random_graph_is_about_as_good_as_its_original(seed):
+    source, hard = hard_model(seed)
+    rng = np.random.default_rng(seed)
+    shapes = {x.name: [dim.dim_value for dim in x.type.tensor_type.shape.dim] for x in source.graph.input}
+    feed = {name: rng.standard_normal(shape).astype(np.float32) for name, shape in shapes.items()} | hard
+    # The samples have none of the zeros that the model guards against.
+    seen = {name: np.where(values == 0, 1, values) for name, values in feed.items()}
+    result = rewrite(source, verify=False, load_inputs=seen, **TARGETS[seed // 5 % len(TARGETS)]).model
+    before, after = (open_runner(load(proto), "fp16").infer(feed) for proto in (source, result))
+    for name, want in open_runner(load(source)).infer(feed).items():
+        size = np.sqrt(np.mean(np.square(want)))  # some outputs are too few values to have a spread
+        old, new = (np.sqrt(np.mean(np.square(got[name] - want))) for got in (before, after))
+        assert new <= max(3 * old, 5e-3 * max(size, 0.3)), name

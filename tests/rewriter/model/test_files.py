@@ -85,7 +85,6 @@ def test_checkpoints_folders_and_missing_or_huge_files(tmp_path):
         ("y = If(x) <then_branch = a () => (float r) { r = Neg(ghost) }>", 17, "'ghost' is undefined"),
         ('y = Softmax<axis="last">(x)', 17, "not of type INT"),
         ("y = Constant()", 17, "one value"),
-        ("y = Add(x, x)", 6, "older than 7"),
         ("y = Neg(x)", 1000, "pip install -U onnx"),
     ],
 )

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress() -> Iterator[None]:
+def status_line() -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return

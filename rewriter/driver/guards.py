@@ -1,0 +1,93 @@
+"""What a model guards against will occur, whether or not the samples show it."""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+from onnx import TensorProto
+
+from operators.base.terms import scale_and_shift
+from operators.ir import Graph, Node, Tensor, bounds
+from operators.ir.graph import FLOATS
+from operators.ir.kinds import CASTS, ELEMENTWISE, MOVES, PICKS, POOLS, WEIGHTED
+
+_COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal")
+_TESTS = ("IsNaN", "IsInf", *_COMPARISONS)
+_BOUNDS = ("Clip", "Min", "Max")
+_SCALES = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", *CASTS)
+_CANNOT_OVERFLOW = (*MOVES, *WEIGHTED, *POOLS, *ELEMENTWISE, *_BOUNDS, "Where", "Relu", "Resize", "BatchNormalization")
+_DEEPEST = 6  # a guard stands near what it guards
+
+
+class Guards:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.producers, self.consumers = graph, graph.producers(), graph.consumers()
+
+    def expects_trouble(self, node: Node) -> bool:
+        """Whether the model is prepared for an operand that DLA's form of this node cannot take."""
+        fallbacks = self.fallback_values(node.inputs[node.op == "Div"]) if node.op != "Sqrt" else []
+        return self.catches_result_of(node) or any(value < bounds.SMALLEST_DIVISOR for value in fallbacks)
+
+    def catches_result_of(self, node: Node, depth: int = 0) -> bool:
+        """Whether the model tests, bounds or discards what a division, a root or a Log gives."""
+        for reader in self.consumers.get(node.outputs[0], ()):
+            is_masked = reader.is_op("Mul") and any(map(self._is_mask, reader.inputs))
+            if is_masked or reader.is_op("Where", "IsNaN", "IsInf", *_BOUNDS):
+                return True
+            if depth < _DEEPEST and reader.is_op(*MOVES, *_SCALES) and self.catches_result_of(reader, depth + 1):
+                return True
+        return False
+
+    def fallback_values(self, operand: Tensor, depth: int = 0) -> list[float]:
+        """What an operand becomes where the case that its guard is for occurs: the epsilon of x + epsilon, say."""
+        node = self.producers.get(operand)
+        if node is None or depth > _DEEPEST:
+            return []
+        if node.is_op(*PICKS, *CASTS):
+            return self.fallback_values(node.inputs[0], depth + 1)
+        constants = [x.array for x in node.reads if x.is_constant and x.dtype in FLOATS and x.size]
+        if node.is_op("Sqrt"):
+            return [math.sqrt(max(value, 0)) for value in self.fallback_values(node.inputs[0], depth + 1)]
+        if node.is_op("BatchNormalization") and len(constants) == 4:  # what an earlier rewrite made of an Add
+            constants = [scale_and_shift(node)[1]]
+        if (
+            node.is_op("Add", "BatchNormalization", "Max", "Where", "Clip")
+            and constants
+            and (node.op != "Clip" or node.optional(1))
+        ):
+            least = float(constants[0].min())
+            is_epsilon = 0 < least < 1 or (least == 0 and node.op != "BatchNormalization")
+            return [least] if node.op == "Where" or is_epsilon else []
+        return []
+
+    def mark_tested_inputs(self) -> None:
+        """An input that the model first bounds or tests may hold NaN or infinity, up to there."""
+        for x in (x for x in self.graph.inputs if x.dtype in FLOATS):
+            raw, readers = self._as_given(x)
+            if any(node.is_op(*_TESTS, *_BOUNDS) for node in readers):
+                self.mark_not_finite(raw)
+
+    def mark_not_finite(self, tensors: Collection[Tensor]) -> None:
+        """All else that is computed from these is finite, or else the original's outputs are lost too."""
+        for tensor in tensors:
+            tensor.bounds = replace(tensor.bounds, finite=False, cleaned=False)
+        for node in (node for tensor in tensors for node in self.consumers.get(tensor, ())):
+            for y in (y for y in node.writes if y not in tensors and node.is_op(*_CANNOT_OVERFLOW)):
+                y.bounds = replace(y.bounds, cleaned=True)
+
+    def _as_given(self, x: Tensor) -> tuple[set[Tensor], list[Node]]:
+        """The tensors that are an input moved or scaled, and the other nodes that read them."""
+        raw, readers, pending = {x}, [], [x]
+        while pending:
+            for node in self.consumers.get(pending.pop(), ()):
+                has_constants = all(operand.is_constant or operand in raw for operand in node.reads)
+                if node.is_op(*MOVES) or (node.is_op(*_SCALES) and has_constants):
+                    pending += [y for y in node.writes if y not in raw]
+                    raw.update(node.writes)
+                else:
+                    readers.append(node)
+        return raw, readers
+
+    def _is_mask(self, x: Tensor) -> bool:
+        node = self.producers.get(x)
+        return node is not None and node.is_op(*CASTS) and node.inputs[0].dtype == TensorProto.BOOL

@@ -1,0 +1,138 @@
+"""Finds what FP16 would ruin, and holds it on the GPU in float32."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from onnx import TensorProto
+
+from operators.ir import Graph, Hold, Node, Tensor
+from operators.ir.fp16 import FP16_SMALLEST, FP16_WHOLE
+from operators.ir.kinds import CASTS, CONVS, ELEMENTWISE, MOVES, PICKS, REORDERS, WEIGHTED
+from operators.ir.shape_tensors import shape_tensors
+
+INDICES = Hold("it computes with indices or counts, which FP16 would round", float32=True)
+NORM = Hold("it is part of a norm, whose squares would overflow FP16", float32=True)
+EPSILON = Hold("it relies on an epsilon that FP16 would round to 0", float32=True)
+
+_GIVES_INDICES = ("ArgMax", "ArgMin", "TopK", "MaxPool", "NonZero", "NonMaxSuppression", "Shape", "Size", "Range")
+_ADDS_UP = ("ReduceSum", "CumSum")
+_ROUNDS = ("Floor", "Ceil", "Round")
+# What these make of an index is still a position, or the like.
+_KEEPS_MAGNITUDE: tuple[str, ...] = (
+    *MOVES,
+    *CASTS,
+    *ELEMENTWISE,
+    *_ROUNDS,
+    *_ADDS_UP,
+    "Div",
+    "Mod",
+    "Neg",
+    "Abs",
+    "Clip",
+    "Relu",
+    "Where",
+)
+_KEEPS_MAGNITUDE += ("ReduceMax", "ReduceMin", "ReduceMean", "Mean", "Range", "ScatterND", "ScatterElements")
+_WIDE_INTEGERS = (TensorProto.INT64, TensorProto.INT32, TensorProto.UINT32, TensorProto.UINT64)
+_AVERAGES = ("ReduceMean", "ReduceSum", "GlobalAveragePool")
+_LONGEST_NORM = 8  # nodes from the square to the division
+
+
+def with_holds(graph: Graph, holds: Mapping[Node, Hold]) -> Graph:
+    changed = {node: replace(node, hold=hold) for node, hold in holds.items() if node.hold != hold}
+    return graph.with_nodes([changed.get(node, node) for node in graph.nodes]) if changed else graph
+
+
+def index_arithmetic(graph: Graph, *, from_inputs: bool = False) -> dict[Node, Hold]:
+    """The nodes that compute in float32 on positions, counts or sizes, up to where those meet an activation.
+
+    Integer inputs may be such too, but are as often masks or samples, so they count only with `from_inputs`.
+    """
+    if not any(node.is_op("Cast", "CastLike", "Range", "Resize") for node in graph.nodes):
+        return {}
+    becoming_whole = _on_the_way_to_integers(graph)
+    exact = {x for x in graph.inputs if x in becoming_whole or (from_inputs and x.dtype in _WIDE_INTEGERS)}
+    flags: set[Tensor] = set()  # booleans as numbers, whose sums are counts
+    holds = {}
+    for node in graph.nodes:
+        operands = [x for x in _data_operands(node) if not x.is_constant]
+        if node.domain or not operands:
+            continue
+        if node.op in (*CASTS, *MOVES) and (operands[0].dtype == TensorProto.BOOL or operands[0] in flags):
+            flags.update(node.writes)
+        counts = node.op in _ADDS_UP and operands[0] in flags and _may_count_past_fp16(node)
+        if node.op in _GIVES_INDICES:
+            exact.update(y for y in node.writes if y.dtype in _WIDE_INTEGERS or node.op == "Range")
+        reads_exact = [x for x in operands if x in exact]
+        if counts or (node.op in _ROUNDS and node.outputs[0] in becoming_whole):
+            exact.update(node.writes)
+        elif reads_exact and node.op in _KEEPS_MAGNITUDE:
+            weighs = node.is_op("Mul", "Div") and len(reads_exact) < len(operands)
+            is_index = any(x not in becoming_whole for x in reads_exact) or node.outputs[0] in becoming_whole
+            exact.update(node.writes if node.outputs[0] in becoming_whole or (is_index and not weighs) else ())
+        is_float = any(x.dtype == TensorProto.FLOAT and x in exact for x in (*operands, *node.writes))
+        if is_float and not (node.op in WEIGHTED and len(reads_exact) < len(operands)) and node.op not in CONVS:
+            holds[node] = INDICES
+            exact.update(node.writes if node.is_op("MatMul") and _is_outer_product(node) else ())
+    return holds
+
+
+def _is_outer_product(product: Node) -> bool:
+    """As of positions by frequencies, which scales them and sums nothing."""
+    shape = product.inputs[0].shape
+    return (shape or ())[-1:] == (1,)
+
+
+def _data_operands(node: Node) -> list[Tensor]:
+    """Without those that only say where or how many: an element that an index picks is no index."""
+    return node.inputs[:1] if node.op in (*PICKS, "Pad", "CastLike", *_ADDS_UP) else node.reads
+
+
+def _may_count_past_fp16(total: Node) -> bool:
+    x, y = total.inputs[0], total.outputs[0]
+    if not (x.is_static and y.is_static):
+        return True
+    return (x.size // max(y.size, 1) if total.op == "ReduceSum" else max(x.dims, default=1)) > FP16_WHOLE
+
+
+def _on_the_way_to_integers(graph: Graph) -> set[Tensor]:
+    """The floats that become an index or a shape by plain arithmetic."""
+    found = {x for x in shape_tensors(graph.nodes) if x.dtype == TensorProto.FLOAT}
+    for node in reversed(graph.nodes):
+        to_integer = node.is_op(*CASTS) and node.outputs[0].dtype in _WIDE_INTEGERS
+        if to_integer or (node.is_op(*_KEEPS_MAGNITUDE) and not found.isdisjoint(node.outputs)):
+            found.update(x for x in _data_operands(node) if x.dtype == TensorProto.FLOAT)
+    return found
+
+
+def spelled_norms(graph: Graph) -> dict[Node, Hold]:
+    """The nodes from a square, through its sum and root, to the division by that."""
+    consumers, holds = graph.consumers(), dict[Node, Hold]()
+
+    def follow(path: list[Node], summed: bool, rooted: bool) -> None:
+        for node in consumers.get(path[-1].outputs[0], ()) if len(path) < _LONGEST_NORM else ():
+            if rooted and node.is_op("Div", "Mul") and not any(x.is_constant for x in node.inputs[1:]):
+                holds.update(dict.fromkeys((*path, node), NORM))
+            elif node.is_op(*_AVERAGES, *REORDERS, *ELEMENTWISE, "Div", "Expand", "Clip", "Relu", "Reciprocal"):
+                follow([*path, node], summed or node.op in _AVERAGES, rooted)
+            elif summed and node.is_op("Sqrt", "Pow"):
+                follow([*path, node], summed, True)
+
+    for node in graph.nodes:
+        is_square = node.is_op("Pow") or (node.is_op("Mul") and node.inputs[0] is node.inputs[1])
+        if is_square and node.outputs[0].dtype == TensorProto.FLOAT:
+            follow([node], summed=False, rooted=False)
+    return holds
+
+
+def lost_epsilons(graph: Graph) -> dict[Node, Hold]:
+    """A Log or a division, with the node before it that keeps its operand from 0 by less than FP16 holds."""
+    guarded = [node for node in graph.nodes if node.is_op("Log", "Reciprocal", "Div")]
+    producers, holds = graph.producers() if guarded else {}, dict[Node, Hold]()
+    for node in guarded:
+        guard = producers.get(node.inputs[-1])
+        if not (guard and guard.is_op("Add", "Max", "Clip") and guard.outputs[0].dtype == TensorProto.FLOAT):
+            continue
+        if any(x.is_constant and x.size == 1 and 0 < x.array.item() < FP16_SMALLEST for x in guard.reads):
+            holds |= dict.fromkeys((guard, node), EPSILON)
+    return holds

@@ -1,0 +1,39 @@
+"""What real inputs and the graph's own guards say about its values, recorded in the tensors' bounds."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from operators.ir import Graph, bounds
+from operators.ir.fp16 import FP16_MAX
+from operators.ir.graph import FLOATS
+from rewriter.driver.guards import Guards
+from rewriter.model.file import ModelFile
+from rewriter.progress import progress
+from rewriter.runtime.feeds import Feed
+from rewriter.runtime.ranges import observe
+
+
+def gather(graph: Graph, original: ModelFile, feeds: Sequence[Feed]) -> set[str]:
+    """Returns the nodes whose rewrite may rest on a range that the samples showed."""
+    guards = Guards(graph)
+    guards.mark_tested_inputs()
+    if not feeds:
+        return set()
+    progress("Measuring ranges")
+    _mark_not_finite(graph, guards, original, feeds)
+    needs = [(node, tensor) for node in graph.nodes for tensor in bounds.wanted_ranges(graph.with_nodes([node]))]
+    guarded = {tensor for node, tensor in needs if guards.catches_result_of(node)}
+    wanted = {tensor.name: tensor for _, tensor in needs if tensor not in guarded}
+    for name, seen in observe(original, feeds, wanted).items():
+        bounds.observe(wanted[name], *seen, guards.fallback_values(wanted[name]))
+    return {node.label for node, tensor in needs if tensor.bounds.observed}
+
+
+def _mark_not_finite(graph: Graph, guards: Guards, original: ModelFile, feeds: Sequence[Feed]) -> None:
+    floats = [x for x in graph.inputs if x.dtype in FLOATS]
+    if all(np.abs(feed[x.name]).max(initial=0) <= FP16_MAX for feed in feeds for x in floats):
+        return
+    tensors = {x.name: x for x in (*floats, *(y for node in graph.nodes for y in node.writes if y.dtype in FLOATS))}
+    seen = observe(original, feeds, tensors)
+    guards.mark_not_finite({tensors[name] for name, (low, high) in seen.items() if max(-low, high) > FP16_MAX})

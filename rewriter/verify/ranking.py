@@ -1,0 +1,73 @@
+"""Judges a model with a TopK or an NMS in two halves, since near-ties reorder all that comes after it."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnx import helper
+
+from rewriter.phrases import counted
+from rewriter.results.verification import Comparison
+from rewriter.runtime import probe
+from rewriter.runtime.backend import RunError
+from rewriter.runtime.feeds import Feed
+from rewriter.runtime.runners import open_runner
+from rewriter.verify.pair import Pair
+from rewriter.verify.trial import Samples, Sensitivity, Trial
+
+_RANKS = ("TopK", "NonMaxSuppression")
+
+
+def in_halves(trial: Trial, whole: Comparison) -> Comparison:
+    """Compares what goes into the ranking, and then the rest on the very same values. Else `whole` stands."""
+    pair = trial.pair
+    if pair.map_feed or not (found := _frontier(pair)) or not set(trial.unsettled) <= found.behind:
+        return whole
+    names, samples = found.frontier, Samples(trial.samples.generator, trial.samples.feeds)
+    front = Pair(probe.cut(pair.truth, names), probe.cut(pair.candidate, names), inner=True)
+    first = replace(trial, pair=front, samples=samples, backends=[None], warnings=[], sensitivity=Sensitivity()).run()
+    if not first.passed:
+        return first if first.status == "failed" else whole
+    with suppress(RunError):
+        values, types = open_runner(front.truth), probe.value_types(pair.candidate.proto)
+        if not all(name in types for name in names):
+            return whole
+        dtypes = {name: helper.tensor_dtype_to_np_dtype(types[name].tensor_type.elem_type) for name in names}
+
+        def with_frontier(feed: Feed) -> Feed:
+            return feed | {name: array.astype(dtypes[name]) for name, array in values.infer(feed).items()}
+
+        back = Pair(pair.truth, probe.fed(pair.candidate, {name: types[name] for name in names}), with_frontier)
+        second = replace(
+            trial, pair=back, samples=samples, backends=[None], warnings=[], sensitivity=Sensitivity()
+        ).run()
+        if second.passed and list(trial.backends) == [None]:
+            summary = (
+                f"Verified in two halves on ort-cpu, {counted(first.samples, 'sample')}: up to {found.node} with a "
+                f"largest error of {first.largest_error:.1e}, and from there on, given the original's values, "
+                f"{second.largest_error:.1e}. End to end, near-ties change the order, so that was not compared."
+            )
+            return replace(second, summary=summary)
+    return replace(whole, summary=f"{whole.summary} What goes into {found.node} agrees, to {first.largest_error:.1e}.")
+
+
+class _Ranking(NamedTuple):
+    node: str
+    behind: set[str]  # the tensors that depend on it
+    frontier: list[str]  # the other computed tensors that those are made of, under names that both models have
+
+
+def _frontier(pair: Pair) -> _Ranking | None:
+    truth, candidate = pair.truth.proto, pair.candidate.proto
+    behind, first = set[str](), ""
+    for node in truth.graph.node:
+        if node.op_type in _RANKS or not behind.isdisjoint(probe.reads(node)):
+            behind.update(node.output)
+            first = first or f"{node.op_type} {probe.label(node)}"
+    live, shared = set(probe.computed(truth)), set(probe.computed(candidate))
+    wanted = {x for node in truth.graph.node if not behind.isdisjoint(node.output) for x in probe.reads(node)} - behind
+    for node in reversed(truth.graph.node):  # a tensor that the rewrite has no name for is made of those before it
+        if any(y in wanted and y in live and y not in shared for y in node.output):
+            wanted.update(probe.reads(node))
+    frontier = [name for name in probe.computed(truth) if name in wanted and name in shared]
+    return _Ranking(first, behind, frontier) if frontier else None
