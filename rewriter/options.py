@@ -19,6 +19,10 @@ class Options:
     target: str = "dla-orin"
     trt_version: str | None = None
     jetpack: str | None = None
+    module: str | None = None
+    dla_clock: float | None = None
+    max_ms: float | None = None
+    max_loadables: int | None = None
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     exact: bool = False
     all_dla: bool = False

@@ -17,6 +17,7 @@ KEEPS_VALUES = (*REORDERS, *CASTS, *SLICES, *REPEATS, "Gather")  # what an input
 
 SHUFFLES = ("Reshape", "Transpose")  # those of the reorders that DLA may take
 ELEMENTWISE = ("Add", "Sub", "Mul", "Max", "Min", "Sum")  # of two or more operands, and on DLA
+ACTIVATIONS = ("Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "Tanh", "Abs")  # those on DLA
 POOLS = ("AveragePool", "LpPool", "MaxPool")
 CONVS = ("Conv", "ConvTranspose")
 RECURRENT = ("GRU", "LSTM", "RNN")

@@ -13,6 +13,8 @@ from rewriter.cli.status import status_line
 @click.command(cls=GroupedCommand, short_help="Show what the target refuses and what can be rewritten.")
 @click.argument("model", metavar="MODEL.onnx", type=options.PATH)
 @options.target_options
+@options.clock_options
+@options.budget_options
 @options.input_shape
 @options.policy_options
 @options.operators

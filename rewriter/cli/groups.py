@@ -7,7 +7,8 @@ import click
 
 TARGET, MODEL, REWRITES, SAMPLES = "Target", "Model", "What is rewritten", "Real inputs"
 PRECISION, APPLICATION, CHECKS = "Precision", "For the application", "Checks and reports"
-_ORDER = (TARGET, MODEL, REWRITES, SAMPLES, PRECISION, APPLICATION, CHECKS)
+SPEED = "Speed"
+_ORDER = (TARGET, SPEED, MODEL, REWRITES, SAMPLES, PRECISION, APPLICATION, CHECKS)
 
 
 class GroupedOption(click.Option):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -22,10 +22,12 @@ def command() -> None:
 
 @command.command(short_help="Write the folder to take to the board.")
 @click.argument("folder", type=options.PATH)
-@click.argument("names", metavar="{A.onnx B.onnx | --selftest [OP]...}", nargs=-1)
+@click.argument("names", metavar="{A.onnx B.onnx | --selftest [OP]... | --probes}", nargs=-1)
 @click.option("--selftest", is_flag=True, help="Take the test graphs of these operators, or of all.")
+@click.option("--probes", is_flag=True, help="Take small models whose times test the estimate.")
 @click.option("--device", type=click.Choice(["dla", "gpu"]), help="Where B runs. Default: dla, with GPU fallback.")
 @options.target_options
+@options.clock_options
 @options.input_shape
 @options.load_inputs
 @compare.seed
@@ -33,32 +35,39 @@ def write(
     folder: Path,
     names: tuple[str, ...],
     selftest: bool,
+    probes: bool,
     device: str | None,
-    target: str,
-    trt_version: str | None,
-    jetpack: str | None,
     input_shapes: Mapping[str, Sequence[int]],
     load_inputs: Path | None,
     seed: int,
+    **board: Any,
 ) -> None:
     """Write FOLDER with the models, their inputs and run.sh. B runs on the board, and A is the truth."""
     from operators.registry import Registry
+    from rewriter.options import Options
     from rewriter.phrases import counted
     from rewriter.report.console import printable
-    from rewriter.targets.select import select_target
+    from rewriter.targets.dla import DlaTarget
+    from rewriter.targets.select import target_of
     from rewriter.trtexec.kit import case_of, writing_kit
+    from rewriter.trtexec.probes import probe_cases
     from rewriter.verify.comparison import prepare_pair
 
-    if selftest and (input_shapes or load_inputs or seed):
-        raise click.UsageError("The self-tests bring their own inputs.")
+    if (selftest or probes) and (input_shapes or load_inputs or seed):
+        raise click.UsageError("Self-tests and probes bring their own inputs.")
+    target = target_of(Options.of(board | ({"target": "tensorrt"} if device == "gpu" else {})))
     cases: Iterable[KitCase]
-    if selftest:
+    if probes:
+        if names or selftest or not isinstance(target, DlaTarget):
+            raise click.UsageError("--probes is for DLA, and takes no models and no --selftest.")
+        cases = probe_cases(target)
+    elif selftest:
         cases = _selftest_cases(names, device)
     elif len(names) == 2:
         pair, samples = prepare_pair(names[0], names[1], input_shapes, load_inputs, seed, Registry())
-        cases = [case_of(pair, samples, select_target("tensorrt" if device == "gpu" else target, trt_version, jetpack))]
+        cases = [case_of(pair, samples, target)]
     else:
-        raise click.UsageError("Give the original and the rewritten model, or --selftest.")
+        raise click.UsageError("Give the original and the rewritten model, --selftest or --probes.")
     with writing_kit(folder, cases) as count:
         written = f"Wrote {folder}, with {counted(count, 'case')}. Copy it to the board and run `sh run.sh`."
     click.echo(printable(written))
@@ -80,7 +89,7 @@ def judge(folder: Path, atol: float | None, rtol: float | None, reports: tuple[P
 
     report_paths(reports)
     results = judge_kit(folder, fixed_tolerance(atol, rtol))
-    result = merged(results)
+    result = merged(folder, results)
     write_reports(result, reports)
     if len(results) > 1:
         show_cases(results, result)
@@ -118,4 +127,4 @@ def _selftest_cases(names: Sequence[str], device: str | None) -> Iterator[KitCas
                 engine = engine_spec.for_file(
                     pair.candidate, select_target(target, case.options.get("trt_version")), shapes
                 )
-                yield KitCase(f"{operator.name}_{index}", engine, pair, [last.feed])
+                yield KitCase(f"{operator.name}_{index}", engine, pair, [last.feed], timed=False)

@@ -14,6 +14,7 @@ from rewriter.errors import InputError
 @click.argument("log", metavar="TRTEXEC.log", type=options.PATH)
 @click.argument("model", metavar="[MODEL.onnx]", type=options.PATH, required=False)
 @options.target_options
+@options.clock_options
 @options.input_shape
 @option(CHECKS, "--report", "reports", type=options.PATH, metavar="FILE.json", multiple=True, help="Write a report.")
 def command(log: Path, model: Path | None, reports: tuple[Path, ...], **settings: Any) -> None:
@@ -22,6 +23,7 @@ def command(log: Path, model: Path | None, reports: tuple[Path, ...], **settings
     The TensorRT version and the input shapes come from the log, unless they are given.
     """
     from rewriter.model.save import write_atomically
+    from rewriter.options import Options
     from rewriter.report.build_log import show_log
     from rewriter.report.files import report_paths, to_json
     from rewriter.trtexec.log_review import review
@@ -30,7 +32,7 @@ def command(log: Path, model: Path | None, reports: tuple[Path, ...], **settings
         if path.suffix.lower() != ".json":
             raise InputError(f"--report {path}: `log` writes only JSON. End the name in .json.")
     report_paths(reports, spare=(log, model))
-    report = review(log, model, **settings)
+    report = review(log, model, Options.of(settings))
     for path in reports:
         write_atomically(path, to_json(report).encode())
     show_log(report)

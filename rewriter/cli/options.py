@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from rewriter.cli.groups import CHECKS, MODEL, REWRITES, SAMPLES, TARGET, option
+from rewriter.cli.groups import CHECKS, MODEL, REWRITES, SAMPLES, SPEED, TARGET, option
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -40,6 +40,14 @@ target_options = together(
     ),
     option(TARGET, "--trt-version", metavar="X.Y", help="The board's TensorRT. Default: 10.3, or 8.5 for Xavier."),
     option(TARGET, "--jetpack", metavar="X.Y", help="The board's JetPack, in place of --trt-version."),
+)
+clock_options = together(
+    option(SPEED, "--module", metavar="NAME", help="For the estimate, such as orin-nx or agx-orin-15w."),
+    option(SPEED, "--dla-clock", type=float, metavar="MHZ", help="DLA's clock, in place of --module."),
+)
+budget_options = together(
+    option(SPEED, "--max-ms", type=float, metavar="MS", help="Give DLA only the work that fits this estimated time."),
+    option(SPEED, "--max-loadables", type=int, metavar="N", help="Keep on DLA only the N pieces with the most work."),
 )
 input_shape = option(
     MODEL,

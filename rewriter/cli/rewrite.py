@@ -17,6 +17,8 @@ from rewriter.errors import CheckError
 @click.argument("model", metavar="IN.onnx", type=options.PATH)
 @click.argument("output", metavar="OUT.onnx", type=options.PATH)
 @options.target_options
+@options.clock_options
+@options.budget_options
 @options.input_shape
 @options.policy_options
 @options.operators

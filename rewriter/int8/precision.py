@@ -3,14 +3,16 @@
 TensorRT runs a layer in FP16 if a tensor that it reads or writes has no scale, so a cache can say both.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from operators.ir import Graph, Node, Tensor
 from operators.ir.kinds import ELEMENTWISE, REARRANGES
 from operators.registry import Registry
 from rewriter.groups import Groups
 from rewriter.int8.derive import Amaxes, is_learned
+from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement
+from rewriter.targets.timing import Timed, estimate
 
 WIDEST_SHARE = 16  # a tensor that shares a scale keeps at least 3 of its 7 bits
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Exp")
@@ -41,6 +43,11 @@ def kept_in_half(graph: Graph, placement: Placement) -> dict[Tensor, str]:
         if node.is_op("Softmax") and placement.device[node] == "dla":
             reasons |= dict.fromkeys((node.inputs[0], node.outputs[0]), _SOFTMAX)
     return dict.fromkeys(_decoding(graph, consumers), _DECODING) | reasons
+
+
+def timed(graph: Graph, placement: Placement, target: DlaTarget, in_half: Collection[Tensor] | None = None) -> Timed:
+    """The estimate. Before calibration, only the tensors that INT8 would always ruin are known to stay in FP16."""
+    return estimate(graph, placement, target.speed, kept_in_half(graph, placement) if in_half is None else in_half)
 
 
 def _decoding(graph: Graph, consumers: Mapping[Tensor, list[Node]]) -> Iterator[Tensor]:

@@ -1,14 +1,16 @@
 """What a target makes of a model: of the user's file as it is, and of a result."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from operators.ir import Graph, Node
+from operators.ir import Graph, Node, Tensor
 from operators.registry import Registry
+from rewriter.int8.precision import timed
 from rewriter.model.file import Model
 from rewriter.model.prepare import as_stored
 from rewriter.report import findings
 from rewriter.report.findings import Assessment
+from rewriter.targets import work
 from rewriter.targets.dla import DlaTarget, quantised_verdict
 from rewriter.targets.placement import place
 from rewriter.targets.select import Target
@@ -32,15 +34,20 @@ def as_it_is(prepared: Model, target: Target, registry: Registry) -> Assessment:
     folded = {node: verdict for node, verdict in objections.items() if (node.label, node.op) not in present}
     if isinstance(target, DlaTarget):
         refused = _unparsed(parser.verdicts(graph) | refused)
-        assessment = findings.assess_dla(place(graph, target.for_file(prepared.opset), pin=False, refused=refused))
+        placement = place(graph, target.for_file(prepared.opset), pin=False, refused=refused)
+        all_work = work.of_layers(placement.device, "gpu", "dla")
+        assessment = findings.assess_dla(placement, timed(graph, placement, target), all_work)
     else:
         assessment = findings.assess_parser(parser.verdicts(graph) | refused)
     return findings.with_folded(assessment, folded)
 
 
-def as_rewritten(graph: Graph, target: Target) -> Assessment:
+def as_rewritten(
+    graph: Graph, target: Target, before: Assessment, in_half: Collection[Tensor] | None = None
+) -> Assessment:
     if isinstance(target, DlaTarget):
-        return findings.assess_dla(place(graph, target, refused=_unparsed(target.parser.verdicts(graph))))
+        placement = place(graph, target, refused=_unparsed(target.parser.verdicts(graph)))
+        return findings.assess_dla(placement, timed(graph, placement, target, in_half), before.work)
     return findings.assess_parser(target.verdicts(graph))
 
 

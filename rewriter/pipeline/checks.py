@@ -11,6 +11,7 @@ from rewriter.pipeline.plan import Plan
 from rewriter.progress import progress
 from rewriter.report import wording
 from rewriter.results.report import Report
+from rewriter.results.timing import Timing
 from rewriter.results.verification import Build, Comparison
 from rewriter.runtime.generation import Generator
 from rewriter.runtime.runners import require_backends
@@ -70,7 +71,10 @@ def kit_case(plan: Plan, result: ModelFile, done: Finished) -> KitCase:
     pair = plan.pair(result)
     samples = Samples(Generator(pair.truth.proto, 0, plan.input_shapes), plan.feeds)
     target = plan.report.target if wording.is_dla(plan.report) else None
-    return replace(case_of(pair, samples, done.engine), exact=True, target=target, io_map=plan.board.io_map)
+    timing = Timing.of(ms, done.engine.int8) if (ms := plan.report.after.ms) else None
+    return replace(
+        case_of(pair, samples, done.engine), exact=True, target=target, io_map=plan.board.io_map, timing=timing
+    )
 
 
 def build(plan: Plan, file: ModelFile, engine: EngineSpec) -> Build:

@@ -1,7 +1,8 @@
 """Load, prepare, rewrite, place: the steps that `rewrite` and `check` share."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from onnx import helper
@@ -9,24 +10,26 @@ from onnx import helper
 from operators.ir.decline import WeightDecline
 from rewriter.driver import selection
 from rewriter.driver.growth import BUDGET_KEY, budget_for
-from rewriter.driver.policy import Policy
+from rewriter.driver.policy import Outcome, Policy
 from rewriter.driver.run import run
 from rewriter.model.file import Model, ModelFile
 from rewriter.model.load import ModelSource, load
+from rewriter.model.names import assign_names
 from rewriter.model.prepare import prepare
 from rewriter.options import Options
 from rewriter.own_operators import registry_with, with_references
-from rewriter.pipeline import assess, evidence
+from rewriter.pipeline import assess, choices, evidence, time_budget
 from rewriter.pipeline.board import Board
 from rewriter.progress import progress
 from rewriter.report import findings, notices
+from rewriter.report.findings import Assessment
 from rewriter.results.report import Report
 from rewriter.runtime import probe
 from rewriter.runtime.feeds import Feed
 from rewriter.runtime.inputs import load_inputs
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement
-from rewriter.targets.select import select_target
+from rewriter.targets.select import Target, target_of
 from rewriter.verify.pair import Pair
 
 
@@ -42,6 +45,8 @@ class Plan:
     feeds: Sequence[Feed] | None
     placement: Placement | None  # for a DLA target
     board: Board
+    before: Assessment
+    policy: Policy
     report: Report
 
     def pair(self, result: ModelFile) -> Pair:
@@ -54,7 +59,7 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
     registry = registry_with(options.operators)
     progress("Loading")
     original = with_references(load(source), registry)
-    target = select_target(options.target, options.trt_version, options.jetpack, str(original.proto.producer_name))
+    target = target_of(options, str(original.proto.producer_name))
     board, is_dla = Board(target, options), isinstance(target, DlaTarget)
     progress("Preparing")
     prepared = prepare(
@@ -81,11 +86,11 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
     progress("Rewriting")
     budget = budget_for(prepared.graph, prepared.metadata, options.lifts_budget)
     policy = Policy(registry, options.exact, options.all_dla, only, skip, budget, has_samples=bool(feeds))
-    outcome = run(prepared.graph, target, policy, target.opset_for(prepared.opset))
+    outcome = _rewritten(prepared, target, policy, options)
     model = board.after_rewrite(prepared.with_graph(outcome.graph))
     if not budget.lifted and any(isinstance(reason, WeightDecline) for reason in outcome.oversized.values()):
         model = model.with_metadata(BUDGET_KEY, str(budget.values))
-    after = assess.as_rewritten(model.graph, target)
+    after = assess.as_rewritten(model.graph, target, before)
     forms = findings.rewritten_forms(prepared.graph, outcome.graph, policy)
     rewrites = findings.rewrites(before, after, forms)
     report = Report(
@@ -97,6 +102,8 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
         target=target.name,
         trt_version=str(target.version),
         version_assumed=not (options.trt_version or options.jetpack),
+        module=_module(target, options),
+        clock_assumed=is_dla and not (options.module or options.dla_clock),
         before=before.prediction,
         after=after.prediction,
         rewrites=rewrites,
@@ -107,7 +114,37 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
             *notices.of_target(target, model.graph, after),
             *outcome.notices,
             *notices.of_growth(outcome.oversized, options, after),
+            *notices.of_small_loadables(after),
             *notices.of_ranges(observed, rewrites, registry),
         ),
     )
-    return Plan(options, original, prepared, model, shapes, feeds, after.placement, board, report)
+    return Plan(options, original, prepared, model, shapes, feeds, after.placement, board, before, policy, report)
+
+
+def _rewritten(prepared: Model, target: Target, policy: Policy, options: Options) -> Outcome:
+    rewritten = partial(run, target=target, policy=policy, opset=target.opset_for(prepared.opset))
+    if options.max_ms and isinstance(target, DlaTarget):
+        return time_budget.within(options.max_ms, options.int8, prepared.graph, rewritten, target, policy)
+    return rewritten(prepared.graph)
+
+
+def _module(target: Target, options: Options) -> str | None:
+    if options.dla_clock or not isinstance(target, DlaTarget):
+        return None
+    return options.module or next(iter(target.chip.modules))
+
+
+def with_choices(planned: Plan) -> Report:
+    report, target = planned.report, planned.board.target
+    if not isinstance(target, DlaTarget):
+        return report
+    found = [choices.choice("as it is", report.before), choices.choice("rewritten", report.after)]
+    if report.after.gpu_layers and not planned.policy.all_dla:
+        progress("Trying --all-dla")
+        policy = replace(planned.policy, all_dla=True, budget=replace(planned.policy.budget, lifted=True))
+        graph = _rewritten(planned.prepared, target, policy, planned.options).graph
+        assign_names(graph)
+        lifted = choices.choice("--all-dla", assess.as_rewritten(graph, target, planned.before).prediction)
+        found += [lifted] * (lifted.dla_share > found[1].dla_share)
+    advice = choices.advice(found[0], found[1], found[2] if found[2:] else None, bool(report.rewrites))
+    return replace(report, choices=tuple(found), advice=advice)

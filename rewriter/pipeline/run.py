@@ -6,16 +6,19 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 
 from rewriter.errors import CheckError
+from rewriter.int8.values import activations
 from rewriter.model.export import to_proto
 from rewriter.model.file import ModelFile
 from rewriter.model.load import ModelSource
 from rewriter.model.save import check_writable, data_path, refuse_reuse, save
 from rewriter.model.weights import self_contained
 from rewriter.options import Options, StrPath
-from rewriter.pipeline import checks
-from rewriter.pipeline.plan import plan
+from rewriter.pipeline import assess, checks
+from rewriter.pipeline.plan import Plan, plan, with_choices
 from rewriter.progress import progress
+from rewriter.report import findings
 from rewriter.report.files import rendered, report_paths, write_reports
+from rewriter.results.deployment import Calibration
 from rewriter.results.report import Report
 from rewriter.targets import engine_spec
 from rewriter.targets.engine_spec import EngineSpec
@@ -36,6 +39,7 @@ def run_rewrite(source: ModelSource, output: StrPath | None, options: Options) -
     planned = plan(source, options, "rewrite")
     result = to_proto(planned.model)
     done = planned.board.finish(result, planned.placement, planned.feeds, output)
+    planned = _with_calibrated_time(planned, done.int8) if done.int8 else planned
     path = PurePath("model.onnx" if output is None else output)
     report = replace(
         planned.report,
@@ -63,6 +67,15 @@ def run_rewrite(source: ModelSource, output: StrPath | None, options: Options) -
         return _saved(report, result, output, done.engine, reports)
 
 
+def _with_calibrated_time(planned: Plan, calibration: Calibration) -> Plan:
+    graph = planned.model.graph
+    in_half = {x for x in activations(graph) if x.name not in calibration.scales}
+    after = assess.as_rewritten(graph, planned.board.target, planned.before, in_half)
+    forms = {item.node: item.form for item in planned.report.rewrites}
+    report = replace(planned.report, after=after.prediction, rewrites=findings.rewrites(planned.before, after, forms))
+    return replace(planned, report=report)
+
+
 def _saved(report: Report, result: ModelFile, output: StrPath, engine: EngineSpec, reports: list[Path]) -> Report:
     """Writes the model and all that goes with it, or nothing."""
     progress("Writing")
@@ -85,6 +98,6 @@ def run_check(source: ModelSource, options: Options) -> Report:
     if options.build:
         engine = engine_spec.for_file(planned.original, planned.board.target, planned.input_shapes)
         built = checks.build(planned, planned.original, replace(engine, pinned=()))
-    report = checks.judged(replace(planned.report, build=built), strict=False)
+    report = checks.judged(replace(with_choices(planned), build=built), strict=False)
     write_reports(report, reports)
     return report

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from rewriter.phrases import counted, sample
 from rewriter.report.console import Row, console, show_rows, text
+from rewriter.report.speed import against_estimate
 from rewriter.trtexec.build_log import LoggedLayer
 from rewriter.trtexec.log_review import LogReport
 
@@ -21,6 +22,10 @@ def show_log(report: LogReport) -> None:
 def _observations(report: LogReport) -> Iterator[Row]:
     observed = report.observed
     yield "Observed", "", f"{_count(observed.gpu_layers, 'GPU layer')}, {_count(observed.loadables, 'loadable')}"
+    if report.predicted and report.predicted.timing:
+        yield "Time", "", against_estimate(report.predicted.timing)
+    elif observed.ms is not None:
+        yield "Time", "", f"Measured {observed.ms:.3g} ms."
     if observed.on_dla:
         yield "On DLA", "green", sample([layer.name for layer in observed.on_dla])
     for line in _by_reason(observed.on_gpu if observed.dla_requested else ()):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from rich.table import Table
 
 from rewriter.report.console import console, text
+from rewriter.report.speed import against_estimate
 from rewriter.results.verification import Comparison
 
 _MOST_ROWS = 20
@@ -35,9 +36,11 @@ def show_cases(results: Mapping[str, Comparison], total: Comparison) -> None:
     width = max(map(len, results))
     for name, result in results.items():
         line = text(f"{name:{width}}  ").append(text(result.summary, _STYLES.get(result.status, "yellow")))
-        console().print(line, soft_wrap=True)
+        console().print(line.append(f" {against_estimate(result.timing)}" if result.timing else ""), soft_wrap=True)
     _show_summary(total)
 
 
 def _show_summary(result: Comparison) -> None:
+    for line in (*([against_estimate(result.timing)] if result.timing else ()), *result.implications):
+        console().print(text(line), soft_wrap=True)
     console().print(text(result.summary, f"bold {_STYLES.get(result.status, 'yellow')}"), soft_wrap=True)

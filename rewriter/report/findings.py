@@ -9,9 +9,11 @@ from operators.registry import Registry
 from rewriter.driver.policy import Policy
 from rewriter.driver.recognise import recognise
 from rewriter.results.report import Approximation, Device, Layer, Leftover, Prediction, Rewrite
+from rewriter.results.timing import ByPrecision
+from rewriter.targets import work
 from rewriter.targets.placement import Placement, layer_name
+from rewriter.targets.timing import Timed
 from rewriter.targets.verdict import Verdict
-from rewriter.targets.work import macs
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,11 @@ class Assessment:
     prediction: Prediction
     layers: dict[Node, Layer]
     placement: Placement | None = None
+    work: int = 0  # of the original
 
 
-def assess_dla(placement: Placement) -> Assessment:
+def assess_dla(placement: Placement, timed: Timed, all_work: int) -> Assessment:
+    """`all_work` is the original's, so that a rewrite's own layers do not flatter DLA's share."""
     loadable = {node: number for number, nodes in enumerate(placement.loadables, 1) for node in nodes}
     pinned = set(placement.pinned)
     layers = {}
@@ -33,7 +37,8 @@ def assess_dla(placement: Placement) -> Assessment:
             if node in pinned
             else placement.verdicts[node]
         )
-        layers[node] = _layer(node, verdict, device, loadable.get(node))
+        layers[node] = _layer(node, verdict, device, loadable.get(node), timed.layers.get(node))
+    left = work.of_layers(placement.device, "gpu") / max(all_work, 1)
     prediction = Prediction(
         layers=sum(layer.device != "constant" for layer in layers.values()),
         gpu_layers=placement.gpu_layers,
@@ -45,9 +50,11 @@ def assess_dla(placement: Placement) -> Assessment:
         macs=placement.macs,
         pinned=tuple(map(layer_name, placement.pinned)),
         constant_layers=tuple(node.label for node in placement.constant_layers),
+        ms=timed.estimate,
+        dla_share=max(1 - left, 0) if placement.loadables else 0,
         nodes=tuple(layers.values()),
     )
-    return Assessment(prediction, layers, placement)
+    return Assessment(prediction, layers, placement, all_work)
 
 
 def assess_parser(verdicts: Mapping[Node, Verdict]) -> Assessment:
@@ -78,7 +85,7 @@ def with_folded(assessment: Assessment, refused: Mapping[Node, Verdict]) -> Asse
     return replace(assessment, prediction=prediction, layers=assessment.layers | added)
 
 
-def _layer(node: Node, verdict: Verdict, device: Device, loadable: int | None) -> Layer:
+def _layer(node: Node, verdict: Verdict, device: Device, loadable: int | None, ms: ByPrecision | None = None) -> Layer:
     return Layer(
         name=node.label,
         op=node.op,
@@ -88,7 +95,8 @@ def _layer(node: Node, verdict: Verdict, device: Device, loadable: int | None) -
         remedy=verdict.remedy,
         tier=verdict.tier if device == "dla" else None,
         loadable=loadable,
-        macs=macs(node),
+        macs=work.macs(node),
+        ms=ms,
         origin=node.origin.node if node.origin else None,
     )
 
@@ -113,8 +121,12 @@ def rewrites(before: Assessment, after: Assessment, forms: Mapping[str, str]) ->
         nodes, form = successors.get(layer.name, []), forms.get(layer.name, "")
         if form or not _is_unchanged(layer, [after.layers[node] for node in nodes]):
             operators = dict.fromkeys(name for node in nodes if node.origin for name in node.origin.operators)
+            times = [ms for node in nodes if (ms := after.layers[node].ms)]
+            total = ByPrecision(sum(ms.fp16 for ms in times), sum(ms.int8 for ms in times)) if times else None
             found.append(
-                Rewrite(node=layer.name, op=layer.op, operators=tuple(operators), layers=len(nodes), form=form)
+                Rewrite(
+                    node=layer.name, op=layer.op, operators=tuple(operators), layers=len(nodes), form=form, ms=total
+                )
             )
     return tuple(found)
 

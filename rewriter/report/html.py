@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rewriter.phrases import by_count, counted, sample
-from rewriter.report import deployment, wording
+from rewriter.report import deployment, speed, wording
 from rewriter.report.console import printable
 from rewriter.results.report import Layer, Prediction, Report
 from rewriter.results.verification import Comparison
@@ -22,6 +22,7 @@ class Stretch(NamedTuple):
     start: int
     layers: int
     macs: int
+    ms: float  # estimated, in FP16
     span: str
 
 
@@ -34,7 +35,7 @@ def render(result: Report | Comparison) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.globals.update(wording=wording, counted=counted, by_count=by_count, sample=sample)
+    environment.globals.update(wording=wording, speed=speed, counted=counted, by_count=by_count, sample=sample)
     if isinstance(result, Comparison):
         return environment.get_template("comparison.html.j2").render(comparison=result)
     sides = {"before": result.before, "after": result.after}
@@ -61,7 +62,8 @@ def _kind(report: Report, layer: Layer) -> str:
 
 def _stretch(kind: str, loadable: int | None, start: int, layers: list[Layer]) -> Stretch:
     span = layers[0].name if len(layers) == 1 else f"{layers[0].name} to {layers[-1].name}"
-    return Stretch(kind, loadable, start, len(layers), sum(layer.macs for layer in layers), span)
+    ms = sum(layer.ms.fp16 for layer in layers if layer.ms)
+    return Stretch(kind, loadable, start, len(layers), sum(layer.macs for layer in layers), ms, span)
 
 
 def _stretches(report: Report, prediction: Prediction) -> Iterator[Stretch]:
@@ -85,7 +87,8 @@ def _rows(report: Report, side: str, prediction: Prediction) -> Iterator[list[st
             size = f", into {counted(item.layers, 'layer')}" if item.layers else ""
             story[item.node] = wording.means(item) + size
     for layer in _shown(prediction):
-        place = f"loadable {layer.loadable}, tier {layer.tier}" if layer.loadable else ""
+        time = f", {layer.ms.at(report.int8 is not None):.2g} ms" if layer.ms else ""
+        place = f"loadable {layer.loadable}{', uncertain' * (layer.tier == 'C')}{time}" if layer.loadable else ""
         reason = ". ".join(filter(None, (layer.reason, layer.remedy)))
         rewrite = story.get(layer.name) or (f"from {layer.origin}" if layer.origin else "")
         yield [printable(cell) for cell in (layer.name, layer.op, _kind(report, layer), place, reason, rewrite)]

@@ -6,13 +6,16 @@ from operators.base.budget import LIFT
 from operators.ir import Decline, Graph, bounds
 from operators.registry import Registry
 from rewriter.options import Options
-from rewriter.phrases import sample
+from rewriter.phrases import counted, sample
 from rewriter.report.findings import Assessment
 from rewriter.results.report import Rewrite
+from rewriter.targets import work
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.tensorrt import TensorRtTarget
 
 _LARGEST_KNOWN_LOADABLE = 1000  # layers, with room to spare
+
+_LITTLE_WORK = 0.02
 
 
 def of_target(target: DlaTarget | TensorRtTarget, graph: Graph, after: Assessment) -> Iterator[str]:
@@ -46,3 +49,17 @@ def of_growth(oversized: Mapping[str, Decline], options: Options, after: Assessm
     largest = max(map(len, after.placement.loadables), default=0) if after.placement else 0
     if largest > _LARGEST_KNOWN_LOADABLE:
         yield f"A loadable has {largest:,} layers. None so large is known to have been built; the largest had some 300."
+
+
+def of_small_loadables(after: Assessment) -> Iterator[str]:
+    if not (after.placement and after.prediction.ms) or len(loadables := after.placement.loadables) < 2:
+        return
+    least = _LITTLE_WORK * work.of_layers(after.placement.device, "dla", "gpu")
+    sizes = sorted(
+        zip((sum(map(work.operations, each)) for each in loadables), after.prediction.ms.loadables, strict=True)
+    )
+    if trips := [ms for size, ms in sizes[:-1] if size < least]:
+        yield (
+            f"Under {_LITTLE_WORK:.0%} of the work is in each of {counted(len(trips), 'loadable')}, whose trips "
+            f"cost an estimated {sum(trips):.2g} ms. --max-loadables {len(loadables) - len(trips)} drops them."
+        )

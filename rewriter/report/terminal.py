@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rewriter.phrases import by_count, sample
-from rewriter.report import deployment, wording
+from rewriter.report import deployment, speed, wording
 from rewriter.report.console import Row, console, grid, ruled_table, show_line, show_rows, show_table, text
 from rewriter.results.report import Layer, Report
 
@@ -22,7 +22,8 @@ def show_rewrite(report: Report, retry: str | None = None) -> None:
     out = console()
     _show_head(out, report)
     for groups in range(_MOST_GROUPS, 0, -1):  # only the reasons give way, since `check` has them all
-        rows = [*_changes(report), *_left_in_brief(report, groups), *_notices(report), *_numbers(report)]
+        rows = [*_changes(report), *_left_in_brief(report, groups), *_notices(report)]
+        rows += [*(("Time", "", line) for line in speed.lines(report)), *_numbers(report)]
         rows += _build(report)
         said = {line for _, _, line in rows}
         rows += [("Failed", "red", line) for line in report.failures.values() if line not in said]
@@ -51,10 +52,35 @@ def show_check(report: Report, rewrite: str) -> None:
     if rows := [*_approximations(report), *_left(report), *_notices(report), *_build(report)]:
         show_rows(out, rows)
         out.print()
+    if report.choices:
+        _show_choices(out, report)
     style = "bold green" if report.passed else "bold red"
     show_line(out, f"As it is, the model {wording.outlook(report, report.before)}.", style)
     if report.rewrites:
         _show_command(out, f"Rewritten, it {wording.outlook(report, report.after)}:", rewrite)
+
+    if report.advice:
+        out.print(text(report.advice, "bold"))
+
+
+def _show_choices(out: Console, report: Report) -> None:
+    table = Table("", box=None, header_style="dim", pad_edge=False)
+    for name in ("GPU layers", "loadables", "work on DLA", "DLA ms, FP16", "DLA ms, INT8"):
+        table.add_column(name, justify="right")
+    for each in report.choices:
+        times = map(speed.milliseconds, (each.ms.fp16, each.ms.int8))
+        table.add_row(
+            Text(each.name, "bold"), f"{each.gpu_layers:,}", str(each.loadables), speed.percent(each.dla_share), *times
+        )
+    out.print(table)
+    out.print(
+        text(
+            f"Times are estimates for DLA alone, at {speed.clock(report)}. The GPU layers' own time comes on top.",
+            "dim",
+        ),
+        "",
+        sep="\n",
+    )
 
 
 def _show_head(out: Console, report: Report, after: str = "after") -> None:

@@ -24,7 +24,7 @@ def target(report: Report) -> str:
 
 def figures(report: Report) -> list[tuple[str, str, str]]:
     """Each figure's name, and its value before and after."""
-    dla = {"GPU layers": "gpu_layers", "loadables": "loadables", "edge layers": "edge_layers", "tier C": "doubtful"}
+    dla = {"GPU layers": "gpu_layers", "loadables": "loadables", "edge layers": "edge_layers", "uncertain": "doubtful"}
     fields = (dla if is_dla(report) else {"refused layers": "refused_layers"}) | {"all layers": "layers"}
     rows = [
         (name, f"{getattr(report.before, key):,}", f"{getattr(report.after, key):,}") for name, key in fields.items()

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from rewriter.results.deployment import Calibration, Interface
+    from rewriter.results.timing import ByPrecision, Choice, Estimate
     from rewriter.results.verification import Build, Comparison
 
 Device = Literal["dla", "gpu", "edge", "constant"]
@@ -31,6 +32,7 @@ class Layer:
     loadable: int | None = None  # on DLA, counted from 1
     macs: int = 0
     origin: str | None = None  # of a new node, the node of the original that it came from
+    ms: ByPrecision | None = None  # its share of the estimated time, if it starts a pass on DLA
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,8 @@ class Prediction:
     macs: int
     pinned: tuple[str, ...]  # DLA would take them, but the trtexec command keeps them on the GPU
     constant_layers: tuple[str, ...] = ()  # on DLA, with a constant operand, which builds only with GPU fallback
+    ms: Estimate | None = None  # for a DLA target
+    dla_share: float = 0  # of the original's work
     nodes: tuple[Layer, ...] = field(repr=False)
 
 
@@ -59,6 +63,7 @@ class Rewrite:
     operators: tuple[str, ...]  # the one that rewrote it, then those that legalised the parts
     layers: int  # 0: it was merged into a neighbour, or needs no layer any more
     form: str = ""  # the spelled-out operator that it was rewritten as a part of, such as LayerNormalization
+    ms: ByPrecision | None = None  # of its layers on DLA
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,12 +102,16 @@ class Report:
     target: str
     trt_version: str
     version_assumed: bool
+    module: str | None = None  # whose clock the estimate assumes; None for --dla-clock
+    clock_assumed: bool = False
     before: Prediction
     after: Prediction
     rewrites: tuple[Rewrite, ...] = field(repr=False)
     approximations: tuple[Approximation, ...]
     left: tuple[Leftover, ...]
     notices: tuple[str, ...]
+    choices: tuple[Choice, ...] = ()  # from `check`
+    advice: str = ""
     verification: Comparison | None = None
     build: Build | None = None
     trtexec: str | None = None

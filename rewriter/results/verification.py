@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from rewriter.results.timing import Timing
+
 BACKENDS = ("ort-cpu", "ort-cuda", "reference", "fp16", "tensorrt", "dla")
 
 Status: TypeAlias = Literal["passed", "failed", "partial", "not verified"]
@@ -67,6 +69,8 @@ class Comparison:
     divergence: Divergence | None = None
     fp16: tuple[HalfError, ...] = ()
     fp16_fault: HalfFault | None = None
+    timing: Timing | None = None  # from a kit
+    implications: tuple[str, ...] = ()  # of a kit's probes
 
     @property
     def passed(self) -> bool:

@@ -1,9 +1,37 @@
 """The chip table: every number that differs, or could differ, from one DLA to another."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from operators.base import Limits
 from rewriter.targets.version import Version
+
+
+@dataclass(frozen=True, kw_only=True)
+class MacArray:
+    """The convolution core, at one precision. It computes whole blocks, so less than a block costs as much."""
+
+    macs: float  # in a cycle
+    inputs: int  # channels in a block
+    outputs: int
+    pixels: int  # of a row
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speed:
+    """What the time estimate rests on. docs/speed.md says how each was found."""
+
+    mhz: float  # the clock
+    int8: MacArray
+    fp16: MacArray
+    stream_bytes: float  # through the element-wise and pooling units in a cycle
+    dram_gb_per_s: float
+    pass_ms: float  # to set up a pass
+    loadable_ms: float
+    trip_ms: float  # more for a loadable that trades data with the GPU
+    reformat_ns: float  # for each value that it trades
+    softmax_cycles: float  # for each value
+    transpose_cycles: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,6 +40,8 @@ class Chip:
     default_version: Version
     last_version: Version | None  # where the chip's boards stopped getting new releases
     limits: Limits  # under TensorRT 10.3
+    speed: Speed
+    modules: Mapping[str, float]  # the clock of each module and power mode, in MHz. The first is assumed
 
     def limits_under(self, version: Version) -> Limits:
         limits = self.limits
@@ -54,9 +84,37 @@ _ORIN_LIMITS = Limits(
     reshape_beside_slice=True,
 )
 
+_ORIN_SPEED = Speed(
+    mhz=1600,
+    int8=MacArray(macs=7200, inputs=64, outputs=32, pixels=1),
+    fp16=MacArray(macs=136, inputs=32, outputs=16, pixels=8),
+    stream_bytes=19,
+    dram_gb_per_s=50,
+    pass_ms=0.0045,
+    loadable_ms=0.09,
+    trip_ms=0.06,
+    reformat_ns=0.065,
+    softmax_cycles=1.35,
+    transpose_cycles=18,
+)
+
 ORIN, XAVIER = "dla-orin", "dla-xavier"
 CHIPS = {
-    ORIN: Chip(title="Orin", default_version=Version(10, 3), last_version=None, limits=_ORIN_LIMITS),
+    ORIN: Chip(
+        title="Orin",
+        default_version=Version(10, 3),
+        last_version=None,
+        limits=_ORIN_LIMITS,
+        speed=_ORIN_SPEED,
+        modules={
+            "agx-orin": 1600,
+            "agx-orin-50w": 1369.6,
+            "agx-orin-15w": 614.4,
+            "orin-nx": 614.4,
+            "orin-nx-super": 1228.8,
+            "drive-orin": 1331,
+        },
+    ),
     XAVIER: Chip(
         title="Xavier",
         default_version=Version(8, 5),
@@ -71,5 +129,13 @@ CHIPS = {
             pool_excludes_padding=False,
             image_row_bytes=32,
         ),
+        speed=replace(
+            _ORIN_SPEED,
+            mhz=1395.2,
+            int8=MacArray(macs=1600, inputs=64, outputs=32, pixels=1),
+            fp16=MacArray(macs=800, inputs=64, outputs=16, pixels=1),
+            dram_gb_per_s=19,
+        ),
+        modules={"agx-xavier": 1395.2},
     ),
 }

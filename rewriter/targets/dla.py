@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -27,14 +28,15 @@ _BESIDE_SLICE = Verdict("refused", "before TensorRT 10, DLA takes no Reshape dir
 class DlaTarget:
     """Says which nodes are expected to run on DLA. The others must still pass `parser`, to run on the GPU."""
 
-    def __init__(self, name: str, version: Version, file_opset: int | None = None, exporter: str = "") -> None:
+    def __init__(self, name: str, version: Version, exporter: str = "") -> None:
         self.name = name
         self.version = version
-        self.file_opset = file_opset
+        self.file_opset: int | None = None
         self.parser = TensorRtTarget(version, exporter)
         self.keeps_functions = False  # a call would hide its layers from placement
         self.chip = CHIPS[name]
         self.limits = self.chip.limits_under(version)
+        self.speed = self.chip.speed
         # Every pass asks again. A refusal is not remembered, since a shape may yet become known.
         self._taken: WeakKeyDictionary[Node, Verdict] = WeakKeyDictionary()
 
@@ -66,7 +68,9 @@ class DlaTarget:
 
     def for_file(self, opset: int) -> DlaTarget:
         """This target, to judge a file as it is: TensorRT sees its own opset, and the nodes that preparing folded."""
-        return DlaTarget(self.name, self.version, opset, self.parser.exporter)
+        target = copy.copy(self)
+        target.file_opset, target._taken = opset, WeakKeyDictionary()
+        return target
 
     def opset_for(self, model_opset: int) -> int:
         return min(max(model_opset, _LOWEST_OPSET), _HIGHEST_OPSET)

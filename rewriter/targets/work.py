@@ -1,7 +1,7 @@
 """How much a layer computes, and when that is too little to be worth a trip to DLA."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from operators.ir import Decline, Graph, Node, Tensor
 
@@ -68,3 +68,7 @@ def is_small_island(nodes: Iterable[Node], crossing: Iterable[Tensor]) -> bool:
 
 def _values(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.size for tensor in tensors if tensor.is_static)
+
+
+def of_layers(placement_devices: Mapping[Node, str], *devices: str) -> int:
+    return sum(operations(node) for node, device in placement_devices.items() if device in devices)

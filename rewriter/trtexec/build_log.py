@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +13,7 @@ from rewriter.text_file import read_lines
 _TAGS = re.compile(r"\[([VIWE])\] +\[TRT\] ?|\[TRT\] +\[([VIWE])\] ?|\[([VIWE])\] ")
 _BANNER = re.compile(r"&&&& (RUNNING|PASSED|FAILED) TensorRT\.\S+(?: \[TensorRT v(\d{4,6})\])?[^#]*(?:# (.*))?")
 _VERSION = re.compile(r"TensorRT version: (\d+\.\d+(?:\.\d+)?)")
+_MEDIAN_TIME = re.compile(r"GPU Compute Time: min = .*?median = (\d+(?:\.\d+)?(?:e[-+]?\d+)?) ms")
 _LIST_HEADER = re.compile(r"-+ Layers running on (DLA|GPU)", re.IGNORECASE)
 _LISTED = re.compile(r"\[(Dla|Gpu)Layer\] (?:([A-Z][A-Z0-9_]*): )?(.+)")
 _LOADABLE = re.compile(r"\{ForeignNode\[(.+)\]\}")
@@ -74,6 +75,7 @@ class Observed:
     warned: tuple[LoggedLayer, ...]  # refused by DLA, which does not prove GPU work: some are folded away
     errors: tuple[str, ...]
     notes: tuple[str, ...]
+    ms: float | None = None  # trtexec's median for the whole engine
 
 
 def read_log(path: Path) -> Observed:
@@ -86,7 +88,12 @@ def read_log(path: Path) -> Observed:
         scan.read(line)
     if not scan.is_tensorrt:
         raise InputError(f"{path} is not a TensorRT build log. Save one with `trtexec ... --verbose > build.log 2>&1`.")
-    return scan.conclude([f"The file holds {runs} runs of trtexec; this is the last."] if runs > 1 else [])
+    observed = scan.conclude([f"The file holds {runs} runs of trtexec; this is the last."] if runs > 1 else [])
+    return replace(observed, ms=median_ms("\n".join(lines).rpartition("&&&& RUNNING")[2]))
+
+
+def median_ms(log: str) -> float | None:
+    return float(found[-1]) if (found := _MEDIAN_TIME.findall(log)) else None
 
 
 def _unwrapped(lines: Sequence[str]) -> list[str]:

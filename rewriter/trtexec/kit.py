@@ -2,7 +2,7 @@
 
 run.sh, kit.json
 cases/CASE/     original.onnx, model.onnx, model.cache, inputs.json, and each input as the raw file that trtexec loads
-results/CASE/   written on the board: build.log, and SAMPLE.json for each sample
+results/CASE/   written on the board: build.log, timing.log, and SAMPLE.json for each sample
 """
 
 import dataclasses
@@ -19,7 +19,10 @@ from onnx import TensorProto
 
 from rewriter.deploy.moves import IoMap
 from rewriter.errors import InputError
+from rewriter.int8.precision import timed
+from rewriter.model.prepare import prepare
 from rewriter.model.save import save
+from rewriter.results.timing import Timing
 from rewriter.runtime import inputs, probe
 from rewriter.runtime.backend import RunError
 from rewriter.runtime.feeds import Feed
@@ -27,7 +30,9 @@ from rewriter.runtime.generation import Generator
 from rewriter.runtime.packing import pack
 from rewriter.runtime.runners import open_runner
 from rewriter.targets import engine_spec
+from rewriter.targets.dla import DlaTarget
 from rewriter.targets.engine_spec import EngineSpec
+from rewriter.targets.placement import place
 from rewriter.targets.select import Target
 from rewriter.trtexec import kit_script
 from rewriter.verify.pair import Pair
@@ -46,6 +51,8 @@ class KitCase:
     exact: bool = False  # the engine is that of a rewrite's own command, for a known release
     target: str | None = None  # the chip for which its placement was predicted
     io_map: IoMap | None = None
+    timed: bool = True  # which takes seconds, too long for a thousand self-tests
+    timing: Timing | None = None  # the estimate
 
     @property
     def record(self) -> dict[str, Any]:
@@ -82,9 +89,13 @@ def case_of(pair: Pair, samples: Samples, engine: EngineSpec | Target) -> KitCas
             feeds = [feed for feed, _ in samples.run(truth)][:MAX_SAMPLES]
     except RunError as error:
         raise InputError(f"there would be nothing to compare with, since the original does not run: {error}") from error
-    if not isinstance(engine, EngineSpec):
-        engine = engine_spec.for_file(pair.candidate, engine, _shapes(feeds[0]))
-    return KitCase("model", engine, pair, feeds)
+    if isinstance(engine, EngineSpec):
+        return KitCase("model", engine, pair, feeds)
+    shapes, timing = _shapes(feeds[0]), None
+    if isinstance(engine, DlaTarget):
+        graph = prepare(pair.candidate, input_shapes=shapes, static=True, keep_functions=False).graph
+        timing = Timing.of(timed(graph, place(graph, engine), engine).estimate, int8=False)
+    return KitCase("model", engine_spec.for_file(pair.candidate, engine, shapes), pair, feeds, timing=timing)
 
 
 def _shapes(feed: Feed) -> dict[str, tuple[int, ...]]:
@@ -114,14 +125,16 @@ def writing_kit(folder: Path, cases: Iterable[KitCase]) -> Iterator[int]:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".kit") as scratch:
             draft, script, devices, records = Path(scratch, "kit"), kit_script.PREAMBLE, {}, dict[str, Any]()
+            estimates = dict[str, Any]()
             draft.mkdir()
             for case in cases:
                 script += _write_case(draft, case)
                 devices[case.name] = "gpu" if case.engine.dla_core is None else "dla"
                 records |= {case.name: case.record} if case.exact else {}
+                estimates |= {case.name: dataclasses.asdict(case.timing)} if case.timing else {}
             (draft / "run.sh").write_bytes((script + kit_script.ENDING).encode())
             (draft / "run.sh").chmod(0o755)
-            manifest = {"schema": SCHEMA, "cases": devices, "builds": records}
+            manifest = {"schema": SCHEMA, "cases": devices, "builds": records, "estimates": estimates}
             (draft / "kit.json").write_text(json.dumps(manifest, indent=1) + "\n")
             yield len(devices)
             folder.mkdir(exist_ok=True)
@@ -153,4 +166,5 @@ def _write_case(root: Path, case: KitCase) -> str:
     first = feeds[0]
     wide = {name: first[name].dtype == np.int64 for name in declared}
     opened = {name: first[name].shape for name, shape in declared.items() if shape != first[name].shape}
-    return kit_script.case_lines(case.name, replace(case.engine, shapes=opened), case.exact, len(feeds), wide)
+    spec, is_timed = replace(case.engine, shapes=opened), case.timed
+    return kit_script.case_lines(case.name, spec, case.exact, len(feeds), wide, is_timed)

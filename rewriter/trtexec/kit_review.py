@@ -18,6 +18,7 @@ from rewriter.int8.emulate import tolerance_of
 from rewriter.model.load import load
 from rewriter.phrases import counted, sample
 from rewriter.results.deployment import Buffer
+from rewriter.results.timing import Timing
 from rewriter.results.verification import Comparison, OutputComparison, Status
 from rewriter.runtime import inputs
 from rewriter.runtime.backend import RunError
@@ -25,8 +26,9 @@ from rewriter.runtime.feeds import arrays
 from rewriter.runtime.packing import dequantised
 from rewriter.runtime.runners import open_runner
 from rewriter.targets.select import select_target
-from rewriter.trtexec import kit_script
-from rewriter.trtexec.build_log import Observed, read_log
+from rewriter.text_file import read_lines
+from rewriter.trtexec import kit_script, probes
+from rewriter.trtexec.build_log import Observed, median_ms, read_log
 from rewriter.trtexec.exported import read_outputs
 from rewriter.trtexec.kit import SCHEMA
 from rewriter.trtexec.log_review import against_prediction
@@ -58,6 +60,7 @@ def judge_kit(folder: Path, tolerance: Tolerance | None) -> dict[str, Comparison
         manifest = json.loads(inputs.read_text(folder / "kit.json"))
         records = manifest.get("builds", {})
         cases = [_case(name, device, records.get(name, {})) for name, device in manifest["cases"].items()]
+        estimates = {name: Timing(**fields) for name, fields in manifest.get("estimates", {}).items()}
         known = manifest["schema"] == SCHEMA and cases and all(re.fullmatch(r"\w+", case.name) for case in cases)
     except (OSError, ValueError, TypeError, KeyError, AttributeError):
         known = False
@@ -65,7 +68,24 @@ def judge_kit(folder: Path, tolerance: Tolerance | None) -> dict[str, Comparison
         raise InputError(f"{folder} is not a kit of this version: make one with `onnx-rewrite kit write`")
     if not (folder / "results").is_dir():
         raise InputError(f"{folder} has no results: run `sh run.sh` on the board, and copy its results folder here")
-    return {case.name: _judge_case(folder, case, tolerance) for case in cases}
+    return {
+        case.name: _with_time(
+            _judge_case(folder, case, tolerance), folder / "results" / case.name, estimates.get(case.name)
+        )
+        for case in cases
+    }
+
+
+def _with_time(result: Comparison, results: Path, estimate: Timing | None) -> Comparison:
+    if (measured := _measured(results / "timing.log")) is None:
+        return result
+    if estimate is None:
+        return replace(result, summary=f"{result.summary} Measured {measured:.3g} ms.")
+    return replace(result, timing=replace(estimate, measured=measured))
+
+
+def _measured(log: Path) -> float | None:
+    return median_ms("\n".join(read_lines(log, "log"))) if log.is_file() and log.stat().st_size else None
 
 
 def _case(name: str, device: str, record: Mapping[str, Any]) -> _Case:
@@ -140,7 +160,7 @@ def _with_placement(result: Comparison, log: Observed, model: Path, case: _Case)
     return replace(result, summary=summary, status="partial" if result.passed else result.status)
 
 
-def merged(results: dict[str, Comparison]) -> Comparison:
+def merged(folder: Path, results: dict[str, Comparison]) -> Comparison:
     """One result for all cases, whose outputs are named CASE/OUTPUT."""
     if len(results) == 1:
         return next(iter(results.values()))
@@ -153,4 +173,8 @@ def merged(results: dict[str, Comparison]) -> Comparison:
     failed = any(result.status == "failed" for result in results.values())
     status: Status = "failed" if failed else "passed" if passed == len(results) else "partial"
     samples = sum(result.samples for result in results.values())
-    return Comparison(status, f"{passed:,} of {len(results):,} cases passed.", tuple(outputs), samples)
+    timings = {name: result.timing for name, result in results.items() if result.timing}
+    found = tuple(probes.implications(timings, _measured(folder / "results" / f"{probes.CLOCK}.earlier.log")))
+    return Comparison(
+        status, f"{passed:,} of {len(results):,} cases passed.", tuple(outputs), samples, implications=found
+    )

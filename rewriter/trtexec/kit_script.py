@@ -13,8 +13,12 @@ _HEAD = """#!/bin/sh
 # Builds and runs each model in this folder with trtexec. Usage: [TRTEXEC=PATH] sh run.sh [FLAGS FOR EACH BUILD]
 # Then take the results folder back and run: onnx-rewrite kit compare FOLDER
 """
-_FUNCTIONS = r"""rm -rf results
-mkdir results || exit 2
+_FUNCTIONS = r"""mkdir -p results || exit 2
+# The times of the run before stay, so that two power modes can be compared.
+for log in results/*/timing.log; do
+    [ ! -f "$log" ] || mv "$log" "${log%/timing.log}.earlier.log"
+done
+rm -rf results/*/
 
 help=$("$trtexec" --help 2>&1)
 transfers= ints=bin failed=0
@@ -57,6 +61,11 @@ infer() {
     rm -f "$result.json"
     failed=1
 }
+
+# measure FLAGS...
+measure() {
+    [ ! -f model.engine ] || "$trtexec" --loadEngine=model.engine $core "$@" >"results/$name/timing.log" 2>&1
+}
 """
 PREAMBLE = _HEAD + command.FIND_TRTEXEC + _FUNCTIONS
 _DEPENDS_ON_THE_RELEASE = ("--fp16", "--int8", "--memPoolSize", "--layerDeviceTypes")
@@ -76,7 +85,7 @@ def cache_file(case: str) -> PurePosixPath:
     return PurePosixPath("cases", case, "model.cache")
 
 
-def case_lines(case: str, spec: EngineSpec, exact: bool, samples: int, wide: Mapping[str, bool]) -> str:
+def case_lines(case: str, spec: EngineSpec, exact: bool, samples: int, wide: Mapping[str, bool], timed: bool) -> str:
     """The calls for one model. `wide` lists its inputs in order, and tells those of type INT64.
 
     Unless the build is to be `exact`, the board's release is not known, and a flag that it lacks is left out.
@@ -100,5 +109,6 @@ def case_lines(case: str, spec: EngineSpec, exact: bool, samples: int, wide: Map
             for index, (name, is_wide) in enumerate(wide.items())
         )
         lines.append(["infer", str(sample), *flags, *([f"--loadInputs={files}"] if files else [])])
+    lines += [["measure", *lines[-1][2:]]] * timed
     guard = command.require_cache(cache_file(case)) if spec.cache else ""
     return "\n" + guard + "".join(" ".join(line) + "\n" for line in lines)

@@ -3,25 +3,30 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from operators.ir import Graph, Node
+from operators.ir import Graph, Hold, Node
 from operators.ir.kinds import ELEMENTWISE
+from rewriter.driver.holds import with_holds
 from rewriter.errors import InputError
+from rewriter.int8.precision import timed
 from rewriter.model.file import ModelFile
 from rewriter.model.load import load
 from rewriter.model.prepare import prepare
 from rewriter.model.shapes import parse_input_shapes
+from rewriter.options import Options
+from rewriter.results.timing import Timing
 from rewriter.runtime.feeds import InputShapes
 from rewriter.targets.chips import XAVIER
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement, edge_nodes, layer_name, place
-from rewriter.targets.select import Target, select_target
+from rewriter.targets.select import Target, target_of
 from rewriter.targets.version import Version
 from rewriter.trtexec.build_log import LoggedLayer, Observed, read_log
 
 _SHAPES_OPTION = re.compile(r"--(?:shapes|optShapes)=(\S+)")
+_PINNED = Hold("the command pins it")
 _PINS_OPTION = re.compile(r"--layerDeviceTypes=(.*?)(?= --|$)")
 
 
@@ -32,6 +37,7 @@ class Predicted:
     gpu_layers: int
     edge_layers: int
     loadables: int
+    timing: Timing | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,21 +61,16 @@ class LogReport:
     mismatches: tuple[Mismatch, ...] = ()
 
 
-def review(
-    log: Path,
-    model: Path | None = None,
-    *,
-    target: str = "dla-orin",
-    trt_version: str | None = None,
-    jetpack: str | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
-) -> LogReport:
+def review(log: Path, model: Path | None = None, options: Options | None = None) -> LogReport:
     """The version and the input shapes come from the log, unless they are given."""
     observed = read_log(log)
     if model is None:
         return LogReport(observed=observed)
-    dla = select_target(target, trt_version or (None if jetpack else observed.trt_version), jetpack)
-    report = against_prediction(observed, load(model), dla, input_shapes or {})
+    options = options or Options()
+    version = options.trt_version or (None if options.jetpack else observed.trt_version)
+    report = against_prediction(
+        observed, load(model), target_of(replace(options, trt_version=version)), options.input_shapes
+    )
     if observed.on_dla and not report.compared:
         raise InputError(f"no layer of {log} is a node of {model}. Give the model that this log is the build of.")
     return report
@@ -81,26 +82,30 @@ def against_prediction(observed: Observed, file: ModelFile, dla: Target, input_s
     inputs = {value.name for value in file.proto.graph.input}
     shapes = {name: dims for name, dims in _logged_shapes(observed.command).items() if name in inputs}
     prepared = prepare(file, input_shapes={**shapes, **input_shapes}, static=True, keep_functions=False)
-    graph, dla = prepared.graph, dla.for_file(prepared.opset)
+    dla, pins = dla.for_file(prepared.opset), _logged_pins(observed.command)
+    graph = with_holds(prepared.graph, {node: _PINNED for node in prepared.graph.nodes if layer_name(node) in pins})
     placement = place(graph, dla, pin=False)
     seen = _devices(graph, observed) if observed.dla_requested else {}
-    pins = _logged_pins(observed.command)
     advisor = _Advisor(graph, dla, placement)
     mismatches = []
     for node, (device, reason) in seen.items():
-        expected = "dla" if placement.device[node] == "dla" and layer_name(node) not in pins else "gpu"
+        expected = "dla" if placement.device[node] == "dla" else "gpu"
         if device != expected and placement.device[node] != "constant":
             why = reason if device == "gpu" else placement.verdicts[node].reason
             advice = advisor.for_fallback(node, reason) if device == "gpu" else advisor.for_acceptance(node)
             mismatches.append(
                 Mismatch(node=node.label, op=node.op, predicted=expected, observed=device, reason=why, advice=advice)
             )
+    timing = Timing.of(
+        timed(graph, placement, dla).estimate, int8=bool({"--int8", "--best"} & {*observed.command.split()})
+    )
     predicted = Predicted(
         target=dla.name,
         trt_version=str(dla.version),
-        gpu_layers=placement.gpu_layers + sum(layer_name(node) in pins for node in placement.on("dla")),
+        gpu_layers=placement.gpu_layers,
         edge_layers=placement.edge_layers,
-        loadables=len(place(graph, dla, pin=bool(pins)).loadables),
+        loadables=len(placement.loadables),
+        timing=replace(timing, measured=observed.ms) if observed.dla_requested and placement.loadables else None,
     )
     return LogReport(observed=observed, predicted=predicted, compared=len(seen), mismatches=tuple(mismatches))
 

@@ -76,6 +76,11 @@ if "onnx" in flags:
     if "useDLACore" in flags:
         print("[I] [TRT] ---------- Layers Running on DLA ----------\n[I] [TRT] [DlaLayer] {ForeignNode[a...b]}")
         print("[I] [TRT] ---------- Layers Running on GPU ----------")
+elif "exportOutput" not in flags:
+    median = len(source) / 1e4 * float(os.environ.get("MOCK_SLOWNESS", 1))
+    print(
+        f"[I] GPU Compute Time: min = 0.01 ms, max = 99 ms, mean = 7 ms, median = {median:g} ms, percentile(90%) = 9 ms"
+    )
 else:
     arrays = session.run(None, {value.name: read_input(value) for value in session.get_inputs()})
     if built.get("outputIOFormats", "").startswith("int8"):

@@ -231,6 +231,7 @@ def tiny(d, x, shape, noise):
 def guarded(d, x, shape, noise):
     """A depth map with holes."""
     seen, inverse = d.add("Greater", [x, np.float32(0)], shape), d.add(d.choice("Reciprocal", "Log"), [x], shape)
+    del d.shapes[seen]  # no later layer can compute with a boolean
     return d.add("Where", [seen, inverse, np.float32(0)], shape), np.where(noise > -0.5, np.abs(noise) + 0.5, 0)
 
 

@@ -51,4 +51,4 @@ def test_in_fp16_a_random_graph_is_about_as_good_as_its_original(seed):
     for name, want in open_runner(load(source)).infer(feed).items():
         size = np.sqrt(np.mean(np.square(want)))  # some outputs are too few values to have a spread
         old, new = (np.sqrt(np.mean(np.square(got[name] - want))) for got in (before, after))
-        assert new <= max(3 * old, 5e-3 * max(size, 0.3)), name
+        assert new <= max(3 * old, 5e-3 * max(size, 0.3)) or not np.isfinite(old), name

@@ -31,6 +31,9 @@ set("#search", ""); set("#kind", "gpu"); seen.refused = names();
 set("#side", "after"); seen.refusedAfter = names();
 $(".strip[data-side=before] .gpu").click(); seen.clicked = names();
 $("#by-work").click(); seen.byWork = widths("before");
+const bars = [...document.querySelectorAll("#time .meter div")];
+seen.time = bars.map((bar) => bar.offsetWidth / bar.parentNode.clientWidth);
+seen.estimate = $("#time").textContent;
 document.title = JSON.stringify(seen);
 </script>"""
 
@@ -61,6 +64,8 @@ def test_a_reader_can_see_search_and_filter(page, tmp_path):
 
     assert seen["all"] == [layer.name for layer in report.before.nodes]
     assert seen["images"] == 0
+    assert seen["time"] == sorted(seen["time"], reverse=True) and 0.85 < sum(seen["time"]) < 1.05
+    assert "Estimated" in seen["estimate"] and "HardSwish rewritten" in seen["estimate"]
     assert len(set(seen["colours"])) == 2
     assert seen["loadables"] == [report.before.loadables, 1]
     assert min(seen["byLayers"]) > 0

@@ -1,0 +1,34 @@
+"""The ways to deploy a model, side by side, and which to take."""
+
+from rewriter.results.report import Prediction
+from rewriter.results.timing import ByPrecision, Choice
+
+_MOST_OF_THE_WORK = 0.5
+
+
+def choice(name: str, prediction: Prediction) -> Choice:
+    assert prediction.ms is not None
+    return Choice(
+        name=name,
+        gpu_layers=prediction.gpu_layers,
+        loadables=prediction.loadables,
+        dla_share=prediction.dla_share,
+        ms=ByPrecision(prediction.ms.fp16, prediction.ms.int8),
+    )
+
+
+def advice(as_it_is: Choice, rewritten: Choice, all_dla: Choice | None, has_rewrites: bool) -> str:
+    if all_dla and rewritten.dla_share < _MOST_OF_THE_WORK <= all_dla.dla_share:
+        return "Only --all-dla gives DLA most of the work: take it if its time suits you, or else stay on the GPU."
+    if rewritten.dla_share < _MOST_OF_THE_WORK:
+        return "Most of the work stays on the GPU, so DLA gains little unless you can remove what is left."
+    if all_dla:
+        price = all_dla.ms.fp16 / rewritten.ms.fp16
+        return (
+            f"Rewrite it; add --all-dla only if the GPU must be spared, since DLA then takes {price:.1f} times as long."
+        )
+    if not has_rewrites:
+        return "Build it as it is: a rewrite would change nothing."
+    if as_it_is.dla_share > 0.99 and rewritten.ms.fp16 > 2 * as_it_is.ms.fp16:
+        return "Rewrite it if the GPU must be spared; as it is, the GPU has little to do and DLA is much quicker."
+    return "Rewrite it" + (", which frees the GPU." if not rewritten.gpu_layers else ", which leaves less to the GPU.")

@@ -1,0 +1,77 @@
+"""What the terminal and the HTML page say of time."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rewriter.results.report import Report
+from rewriter.results.timing import Estimate, Timing
+
+_SEVERAL_TIMES = 2.5
+_DEAREST = 3
+
+
+class Expense(NamedTuple):
+    """The time of the original's nodes of one kind."""
+
+    kind: str
+    nodes: int
+    rewritten: bool
+    ms: float
+    share: float
+
+
+def milliseconds(ms: float) -> str:
+    return f"{ms:,.0f}" if ms >= 9.95 else f"{ms:.2g}"
+
+
+def percent(share: float) -> str:
+    """Never rounds to all or to nothing."""
+    return f"{min(max(share, 0.01), 0.99) if 0 < share < 1 else share:.0%}"
+
+
+def span(estimate: Estimate, int8: bool) -> str:
+    return f"{milliseconds(estimate.low.at(int8))} to {milliseconds(estimate.high.at(int8))} ms"
+
+
+def clock(report: Report) -> str:
+    assert report.after.ms is not None
+    module = f" ({report.module}{' assumed; see --module' * report.clock_assumed})" if report.module else ""
+    return f"{report.after.ms.mhz:.0f} MHz{module}"
+
+
+def lines(report: Report) -> Iterator[str]:
+    if not (report.after.loadables and (ms := report.after.ms)):
+        return
+    int8, gain = report.int8 is not None, ms.fp16 / ms.int8
+    hint = f" INT8 would be {gain:.0f} times faster: {span(ms, True)}." * (not int8 and gain >= _SEVERAL_TIMES)
+    yield f"Estimated {span(ms, int8)} in {'INT8' if int8 else 'FP16'} on DLA at {clock(report)}.{hint}"
+    dearest = [f"{each.kind} {percent(each.share)}" for each in expenses(report) if each.rewritten][:_DEAREST]
+    costs = f" Of its time, rewrites take: {', '.join(dearest)}." if dearest else ""
+    yield f"DLA has {percent(report.after.dla_share)} of the work.{costs}"
+
+
+def expenses(report: Report) -> list[Expense]:
+    """Where the result's time goes, at the precision asked for, the dearest first."""
+    if not (report.after.loadables and (total := report.after.ms)):
+        return []
+    int8, kinds = report.int8 is not None, {item.node: item.form or item.op for item in report.rewrites}
+    times, nodes = defaultdict[tuple[str, bool], float](float), defaultdict[tuple[str, bool], set[str]](set)
+    for layer in report.after.nodes:
+        if layer.ms and layer.ms.at(int8):
+            name = layer.origin or layer.name
+            times[key := (kinds.get(name, layer.op), name in kinds)] += layer.ms.at(int8)
+            nodes[key].add(name)
+    rows = [(kind, len(nodes[kind, changed]), changed, ms) for (kind, changed), ms in times.items()]
+    rows.append(("Loadables and trips", len(total.loadables), False, sum(total.loadables)))
+    return sorted((Expense(*row, row[-1] / total.at(int8)) for row in rows), key=lambda each: -each.ms)
+
+
+def against_estimate(timing: Timing) -> str:
+    estimated = (
+        f"{milliseconds(timing.estimated)} ms ({milliseconds(timing.low)} to {milliseconds(timing.high)}) "
+        f"at {timing.mhz:.0f} MHz"
+    )
+    if timing.measured is None:
+        return f"DLA's part is estimated at {estimated}."
+    return f"Measured {timing.measured:.3g} ms, GPU layers included. DLA's part was estimated at {estimated}."

@@ -1,0 +1,114 @@
+"""Estimates DLA's time: a pass costs a fixed time, plus the larger of its compute and its memory time."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from operators.ir import Graph, Node, Tensor
+from operators.ir.graph import FLOATS
+from operators.ir.integers import ceil_div
+from operators.ir.kinds import CONVS, SLICES
+from rewriter.results.timing import ByPrecision, Estimate
+from rewriter.targets.chips import MacArray, Speed
+from rewriter.targets.passes import Pass, passes
+from rewriter.targets.placement import Placement
+
+ATOM_BYTES = 32  # a pixel's channels are stored in multiples of this
+_IMAGE_CHANNELS = 4
+# How many times too high or too low a part of the estimate may be.
+_MEASURED, UNMEASURED = 1.6, 3.0
+_NEVER_TIMED = ("Slice", "Split", "Concat", "Resize", "ConvTranspose", "Transpose", "LRN", "ReduceMax", "GlobalMaxPool")
+
+
+class Price(NamedTuple):
+    ms: float = 0
+    low: float = 0
+    high: float = 0
+    bytes: int = 0
+
+
+class Timed(NamedTuple):
+    estimate: Estimate
+    layers: dict[Node, ByPrecision]  # a pass's time stands at its first layer
+
+
+def estimate(graph: Graph, placement: Placement, speed: Speed, in_half: Collection[Tensor]) -> Timed:
+    """`in_half` holds the tensors that an INT8 engine would keep in FP16."""
+    producers, consumers, results = graph.producers(), graph.consumers(), set(graph.outputs)
+    prices: dict[Node, tuple[Price, Price]] = {}
+    overheads = []
+    for loadable in placement.loadables:
+        inside = set(loadable)
+        entering = {x for node in loadable for x in node.reads if not x.is_constant and producers.get(x) not in inside}
+        leaving = {y for node in loadable for y in node.writes if not inside.issuperset(consumers.get(y, ()))}
+        for each in passes(loadable, leaving | results):
+            wide = price(each, speed, False, entering)
+            stays_wide = any(x in in_half for layer in each.layers for x in (*layer.inputs, *layer.outputs))
+            prices[each.layers[0]] = wide, wide if stays_wide else price(each, speed, True, entering)
+        ends = [(x, producers[x]) for x in entering if x in producers]
+        ends += [(y, reader) for y in leaving for reader in consumers[y] if reader not in inside]
+        traded = {x for x, node in ends if placement.device[node] in ("gpu", "edge")}
+        has_trip = any(placement.device[node] == "gpu" for _, node in ends)
+        overheads.append(speed.loadable_ms + speed.trip_ms * has_trip + reformat_ms(traded, speed))
+
+    def total(field: str, overhead: float) -> ByPrecision:
+        fp16, int8 = (sum(getattr(pair[k], field) for pair in prices.values()) + overhead for k in (0, 1))
+        return ByPrecision(fp16, int8)
+
+    fixed = sum(overheads)
+    ms, low, high = total("ms", fixed), total("low", fixed / _MEASURED), total("high", fixed * _MEASURED)
+    found = Estimate(ms.fp16, ms.int8, low, high, total("bytes", 0), len(prices), tuple(overheads), speed.mhz)
+    return Timed(found, {node: ByPrecision(fp16.ms, int8.ms) for node, (fp16, int8) in prices.items()})
+
+
+def reformat_ms(tensors: Collection[Tensor], speed: Speed) -> float:
+    return sum(x.size for x in tensors if x.is_static) * speed.reformat_ns / 1e6
+
+
+def layers_ms(layers: Sequence[Node], speed: Speed) -> ByPrecision:
+    """Of some layers on their own."""
+    fused = passes(layers, ())
+    fp16, int8 = (sum(price(each, speed, narrow).ms for each in fused) for narrow in (False, True))
+    return ByPrecision(fp16, int8)
+
+
+def price(each: Pass, speed: Speed, int8: bool, entering: Collection[Tensor] = ()) -> Price:
+    head, width, reads = each.layers[0], 1 if int8 else 2, each.reads
+    if head.op == "Concat" and all(x.dims[1] * width % ATOM_BYTES == 0 for x in head.inputs[:-1]):
+        return Price()  # its operands are written in place
+    read = [x.size * width if x.is_constant else _stored_bytes(x, width) for x in reads if x.dtype in FLOATS]
+    written, result = sum(_stored_bytes(y, width) for y in each.writes), each.writes[0]
+    cycles = (written if head.op in (*CONVS, *SLICES) else max([written, *read[:1]])) / speed.stream_bytes
+    if head.op in CONVS:
+        is_image = head.inputs[0] in entering and head.inputs[0].dims[1] <= _IMAGE_CHANNELS
+        cycles = max(cycles, _conv_cycles(head, speed.int8 if int8 else speed.fp16, is_image))
+        read[0] = read[0] * _IMAGE_CHANNELS * width // ATOM_BYTES if is_image else read[0]
+    elif head.op in ("Softmax", "Transpose"):
+        cycles += result.size * (speed.softmax_cycles if head.op == "Softmax" else speed.transpose_cycles)
+    elif head.op == "Slice":
+        read[0] = written
+    moved = sum(read) + written
+    busy, fixed = max(cycles / speed.mhz / 1e3, moved / speed.dram_gb_per_s / 1e6), speed.pass_ms * result.dims[0]
+    spread = UNMEASURED if head.op in _NEVER_TIMED else _MEASURED
+    return Price(busy + fixed, busy / spread + fixed / UNMEASURED, busy * spread + fixed * UNMEASURED, moved)
+
+
+def _conv_cycles(conv: Node, array: MacArray, is_image: bool) -> float:
+    """A depthwise Conv fills one input channel of each block, which is why it is slow."""
+    outputs, inputs, rows, columns = conv.inputs[1].dims
+    batch, _, height, width = conv.outputs[0].dims
+    if conv.op == "ConvTranspose":
+        (inputs, outputs), (height, width) = (outputs, inputs), conv.inputs[0].dims[2:]
+    # The pixels of an image that lie under one row of the kernel share a block.
+    depth = _padded(_IMAGE_CHANNELS * columns, array.inputs) if is_image else columns * _padded(inputs, array.inputs)
+    pixels = batch * height * _padded(width, array.pixels)
+    return pixels * rows * depth * _padded(outputs, array.outputs) / array.macs
+
+
+def _stored_bytes(x: Tensor, width: int) -> int:
+    batch, channels, *rest = x.dims if x.rank > 1 else (1, x.size)
+    return batch * _padded(channels * width, ATOM_BYTES) * math.prod(rest)
+
+
+def _padded(count: int, block: int) -> int:
+    return ceil_div(count, block) * block
