@@ -82,9 +82,11 @@ def corpus(folder: Path, scratch: Path, repeats: int) -> Bounds:
         slim = measure("onnxslim", source, result, repeats=repeats).seconds
         ours, theirs = ours + rewrite, theirs + slim
         placed = [f"{side['gpu_layers']} / {side['loadables']}" for side in (before, after)]
-        rows.append([name, *placed, f"{after['macs'] / before['macs']:.2f}", f"{rewrite:.1f}", f"{slim:.1f}"])
-    header = ["Model", "GPU layers / loadables before", "After", "Work, times the original's", "Seconds", "onnxslim"]
-    print_table(header, [*rows, ["All", "", "", "", f"{ours:.1f}", f"{theirs:.1f}"]])
+        ms = after["ms"]
+        estimated = [f"{ms['fp16']:.1f}", f"{ms['int8']:.1f}", ms["passes"], f"{ms['bytes']['fp16'] / 1e6:.0f}"]
+        rows.append([name, *placed, *estimated, f"{rewrite:.1f}", f"{slim:.1f}"])
+    header = ["Model", "GPU layers / loadables before", "After", "FP16 ms", "INT8 ms", "Passes", "Traffic, MB"]
+    print_table([*header, "Seconds", "onnxslim"], [*rows, ["All", *[""] * 6, f"{ours:.1f}", f"{theirs:.1f}"]])
     return {"the corpus takes no longer than onnxslim takes": ours <= theirs}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from operators.decompositions import fitted
 from operators.ir import Array
 
-GELU_RANGE = 6
+GELU_WIDTH = 32
 ERF_RANGE = 4
 MISH_CENTRE = 0.375  # near log(2) / 2, where the polynomial converges fastest, and exact in FP16
 
@@ -50,10 +50,10 @@ class Problem:
 
 PROBLEMS = {
     "GELU": Problem(
-        degree=4,
-        span=(0, 2 * GELU_RANGE),
+        degree=2,
+        span=(0, 12),
         target=lambda x: x * (1 + erf(x / math.sqrt(2))) / 2,
-        variable=lambda x: np.minimum(x / GELU_RANGE, 1),
+        variable=lambda x: np.tanh(x * x / GELU_WIDTH),
         form=lambda x, p: x * sigmoid(x * p),
     ),
     "ERF": Problem(
@@ -89,7 +89,7 @@ PROBLEMS = {
 
 def source() -> str:
     lines = ['"""Polynomials, highest power first. Written by scripts/fit_smooth.py."""', ""]
-    lines += [f"GELU_RANGE = {GELU_RANGE}", f"ERF_RANGE = {ERF_RANGE}", f"MISH_CENTRE = {MISH_CENTRE}", ""]
+    lines += [f"GELU_WIDTH = {GELU_WIDTH}", f"ERF_RANGE = {ERF_RANGE}", f"MISH_CENTRE = {MISH_CENTRE}", ""]
     for name, problem in PROBLEMS.items():
         coefficients, error = problem.solve()
         lines.append(f"{name} = ({', '.join(f'{value:.8g}' for value in coefficients)})  # {error:.1e}")

@@ -31,6 +31,10 @@ class Budget:
         reason = f"it would need {values:,} weights, above this model's budget of {self.values:,}: {LIFT}"
         require(self.lifted or values <= self.values, reason, WeightDecline)
 
+    def reserve_optional(self, values: int) -> None:
+        """For a form that is only quicker than another: it must leave room for those that have no other."""
+        require(4 * values <= min(self.values, MOST_VALUES), "its weights are out of proportion")
+
     def admit_layers(self, op: str, layers: int, about: str = "") -> None:
         require(layers <= MOST_LAYERS, f"it would become {about}{layers:,} layers, above the limit of {MOST_LAYERS:,}")
         reason = f"it would become {about}{layers:,} layers, above the budget of {self.layers_for(op):,}: {LIFT}"

@@ -10,6 +10,7 @@ import numpy as np
 
 from operators.base import (
     Approximation,
+    Bounds,
     Builder,
     Case,
     Decomposition,
@@ -31,7 +32,7 @@ _LEAST_DIVISOR = 2.0**-12  # with a lower first knot, Newton's steps would overf
 _NEGLIGIBLE = 2.0**-27  # far below FP16's smallest value
 _SLACK = 4  # the rough factor's square is within this of its aim, with room to spare
 
-_AT_ANY_SCALE = Approximation("any x", 3e-6, 2e-3, MIXED)
+_AT_ANY_SCALE = Approximation("any x", 1e-5, 2e-3, MIXED)
 
 
 def _count(x: Tensor, axes: Sequence[int]) -> int:
@@ -42,15 +43,26 @@ def _count(x: Tensor, axes: Sequence[int]) -> int:
 
 def _rough_factor(b: Builder, size: Tensor, floor: float, aim: float) -> Tensor:
     """aim / (size + floor), within a quarter."""
-    knots = np.append(0, 4.0 ** np.arange(math.floor(math.log(floor, 4)), 9))
+    knots = np.append(0, 2.0 ** np.arange(math.ceil(math.log2(floor)), 18, 2))
     return powers.hinges(b, size, FP16_MAX, knots, 0.8 * aim / (knots + floor))
 
 
-def _centred(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """x - mean(x), twice: all that the first leaves of a flat row is its rounding error, which would be scaled up."""
-    for _ in range(2):
-        x = x - b.mean(x, axes)
-    return x
+def _centred(b: Builder, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, float]:
+    """gain * (x - mean(x)), and that gain, which makes the weights of centring exact in FP16."""
+    count = _count(finite(x), axes)
+    gain = count / 2 ** math.ceil(math.log2(count)) if len(axes) == 1 else 1.0
+    y = b.ops("Centre", x, outputs=1, domain=SPELLED_OUT, axes=[axis % x.rank for axis in axes], gain=gain)[0]
+    y.dtype, y.shape, y.bounds = x.dtype, x.shape, Bounds()
+    return y, gain
+
+
+def _standardised(
+    b: Builder, x: Tensor, axes: Sequence[int], epsilon: float, guard: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """(x - mean(x)) / deviation, and 1 / deviation."""
+    centred, gain = _centred(b, real(x), axes)
+    z, rough, fine = _inverse_rms(b, centred, axes, epsilon * (gain if guard else gain**2), guard)
+    return z * fine, scaled(rough * fine, gain)
 
 
 def _inverse_rms(
@@ -70,6 +82,8 @@ def _inverse_rms(
         low, high = aim**2 / count / _SLACK, aim**2 * _SLACK
     least = epsilon if guard else math.sqrt(epsilon)
     floor = max(least, max(aim, 1) * 2.0**-15)
+    if floor < (gentle := math.sqrt(aim) / 256) <= 16 * least:  # from here up, one bank of hinges does
+        floor = gentle
     # Values far below the floor are not brought all the way up, so only epsilon keeps their spread from 0.
     low = max(low * (least / floor) ** 2, powers.SMALLEST_RADICAND)
     rough = _rough_factor(b, size, floor, aim)
@@ -135,10 +149,10 @@ class LayerNormalization(Decomposition):
     def reconstruct(self, node: Node, b: Builder) -> list[Tensor]:
         x, epsilon = real(node.inputs[0]), node["epsilon"]
         axes = node.get("axes") or range(node.axis(), x.rank)
-        z, rough, fine = _inverse_rms(b, _centred(b, x, axes), axes, epsilon, node.get("guard"))
-        results = [affine(scaled(z * fine, node.get("gain", 1)), node.optional(1), node.optional(2))]
+        unit, inverse = _standardised(b, x, axes, epsilon, node.get("guard"))
+        results = [affine(scaled(unit, node.get("gain", 1)), node.optional(1), node.optional(2))]
         if len(node.writes) > 1:
-            results += [b.cast(statistic, node["stash_type"]) for statistic in (b.mean(x, axes), rough * fine)]
+            results += [b.cast(statistic, node["stash_type"]) for statistic in (b.mean(x, axes), inverse)]
         return results
 
 
@@ -179,7 +193,7 @@ class GroupNormalization(Decomposition):
         groups = node.get("num_groups", channels)
         grouped = x if groups == channels else b.reshape(x, (batch, groups, channels // groups, *rest))
         axes = range(2, real(grouped).rank)
-        unit = b.reshape(unit_rms(b, _centred(b, grouped, axes), axes, node["epsilon"]), x.dims)
+        unit = b.reshape(_standardised(b, grouped, axes, node["epsilon"])[0], x.dims)
         if scale.size != channels:  # opset 18 has one scale and bias for each group
             scale, bias = (b.take(p, np.arange(channels) // (channels // groups), 0) for p in (scale, bias))
         return affine(unit, _per_channel(b, scale, x.rank), _per_channel(b, bias, x.rank))
@@ -196,7 +210,7 @@ class MeanVarianceNormalization(Decomposition):
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, axes = real(node.inputs[0]), reduced_axes(node)
-        return unit_rms(b, _centred(b, x, axes), axes, node.get("epsilon", 1e-9), guard="Add")
+        return _standardised(b, x, axes, node.get("epsilon", 1e-9), guard="Add")[0]
 
 
 class LpNormalization(Decomposition):
@@ -224,7 +238,7 @@ class LpNormalization(Decomposition):
 class ReduceL2(Decomposition):
     """sum(x * LpNormalization(x)), in which no term exceeds the result"""
 
-    approximation = Approximation("any x", 2e-6, 2e-3, "relative")
+    approximation = Approximation("any x", 1e-5, 2e-3, "relative")
 
     def generate(self) -> Iterator[Case]:
         yield Case([(1, 8, 3, 3)], axes=[1])

@@ -10,11 +10,12 @@ import numpy as np
 
 from operators.base import Array, Builder, Tensor, require
 from operators.base.terms import scaled
-from operators.ir.fp16 import FP16_MAX
+from operators.ir.fp16 import FP16_MAX, FP16_NORMAL
 
 SMALLEST_RADICAND = 2.0**-28  # with a lower first knot, Newton's steps would overflow FP16 at 0
 LARGEST_OPERAND = 2.0**32  # any FP16 value's square. Past the last knot Newton's steps diverge, in FP32 too
 
+_FEW_KNOTS = 22  # a range with no more can afford closer ones
 _TANH_IS_ONE = 8.0
 _LOG_STEP = 0.75  # the logarithm of the ratio of two slopes. It is also their weight, so FP16 must hold it exactly
 
@@ -26,6 +27,11 @@ def hinges(b: Builder, v: Tensor, high: float, knots: Array, values: Array) -> T
     """
     slopes = np.append(np.diff(values) / np.diff(knots), 0)
     weights = np.diff(slopes) * knots[1:]
+    # A hinge with a slope of at most `steepest` cannot overflow, and a larger weight makes up for it.
+    heights = np.minimum(knots[1:] * _steepest(high), 1)
+    if heights.min() >= 16 * FP16_NORMAL and np.abs(weights / heights).max() <= FP16_MAX:
+        slopes = heights / knots[1:]
+        return _bank(b, v, high, slopes, lambda ramps: b.relu(heights - ramps), 1, weights / heights, values[-1])
     return _bank(b, v, high, 1 / knots[1:], lambda ramps: b.relu(1 - ramps), 1, weights, values[-1])
 
 
@@ -39,12 +45,15 @@ def reciprocal(b: Builder, v: Tensor, low: float, high: float) -> Tensor:
 
 
 def rsqrt(b: Builder, v: Tensor, low: float, high: float) -> Tensor:
-    """1 / sqrt(v) for v in [low, high]: chords off by 2 %, then two Newton steps. Below `low` it falls short."""
+    """1 / sqrt(v) for v in [low, high]: chords off by 2 %, then one step of third order. Below `low` it falls short."""
     knots = _powers_of_two(low, high)
-    y = hinges(b, v, high, knots, 0.978 / np.sqrt(knots))
-    for _ in range(2):
-        y = y * (v * y * y * -0.5 + 1.5)
-    return y
+    if len(knots) <= _FEW_KNOTS:
+        knots = np.geomspace(knots[0], knots[-1], len(knots) * 3 // 2)
+    overshoot = 3 / 32 * math.log(knots[1] / knots[0]) ** 2  # of a chord, and so the most that e can be
+    y = hinges(b, v, high, knots, 1 / (1 + overshoot / 2) / np.sqrt(knots))
+    e = 1 - v * y * y
+    # The series of 1 / sqrt(1 - e), with its cubic term traded for the nearest linear one.
+    return ((e * (3 / 8) + (1 / 2 + 5 / 16 * 3 / 4 * overshoot**2)) * e + 1) * y
 
 
 def log(b: Builder, v: Tensor, low: float, high: float) -> Tensor:
@@ -61,6 +70,10 @@ def log(b: Builder, v: Tensor, low: float, high: float) -> Tensor:
     ratio = math.sqrt(cubic / linear)
     weights = _LOG_STEP * np.append(np.ones(count), linear / ratio)
     return _bank(b, v, high, np.append(slopes, slopes[-1] * ratio), b.tanh, _TANH_IS_ONE, weights, -bias)
+
+
+def _steepest(high: float) -> float:
+    return float(2.0 ** math.floor(math.log2(FP16_MAX / max(min(high, FP16_MAX), 1))))
 
 
 def _powers_of_two(low: float, high: float) -> Array:
@@ -87,7 +100,7 @@ def _bank(
     require(widened <= most, f"its DLA form holds {widened} values at once, above {most}")
     total, high = None, min(high, FP16_MAX)
     while True:
-        steepest = 2.0 ** math.floor(math.log2(FP16_MAX / max(high, 1)))
+        steepest = _steepest(high)
         fits = slopes <= steepest
         if fits.any():
             part = activation(b.unsqueeze(v, v.rank) @ slopes[None, fits]) @ weights[fits]

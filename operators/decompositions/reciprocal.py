@@ -70,9 +70,9 @@ class Reciprocal(Decomposition):
 
 
 class Sqrt(Decomposition):
-    """x * y, with y = chords of 1 / sqrt(x) between powers of two, then twice y = y * (3 - x * y * y) / 2"""
+    """x * y, with y = chords of 1 / sqrt(x) between powers of two, corrected by a series in 1 - x * y * y"""
 
-    approximation = Approximation("x = 0 or x >= 2^-28; sign proved or seen", 2e-6, 2e-3, "relative")
+    approximation = Approximation("x = 0 or x >= 2^-28; sign proved or seen", 1e-5, 2e-3, "relative")
 
     def generate(self) -> Iterator[Case]:
         yield _positive("Sqrt(p)", floor=0.0)

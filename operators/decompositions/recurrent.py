@@ -1,22 +1,25 @@
 """RNN, GRU and LSTM, unrolled.
 
-One MatMul takes the inputs of all steps. A state of zeros is None, so that it costs nothing.
+Each gate has a MatMul of its own, so that its activation and its product join that pass.
+A state of zeros is None, so that it costs nothing.
 """
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from operators.base import Array, Builder, Case, Decomposition, Input, Node, Tensor, ints, require, weights
+from operators.base import Array, Builder, Case, Decomposition, Input, Node, Tensor, require, weights
 from operators.base.case import CaseInput
 from operators.base.terms import affine, is_filled_with, real
 from operators.decompositions.logic import select
+from operators.ir.fp16 import FP16_BYTES
 
 MOST_STEPS = 1024  # of both directions together
+_SMALL_WEIGHTS = 1 << 19  # reading so many again at each step takes as long as the passes that it saves
 
 State: TypeAlias = Tensor | None
 Activation: TypeAlias = Callable[[Tensor], Tensor]
@@ -47,26 +50,43 @@ class _Direction:
         self.w, self.r = (self.node.inputs[operand].array[self.index].T for operand in (1, 2))
         self.hidden = len(self.r)
         self.w_bias, self.r_bias = np.split(self.parameter(3, 2 * self.r.shape[1]), 2)
+        self.input_at = cache(lambda step: self.b.slice(self.x, 0, step, step + 1))
+        self.joined = cache(lambda step, state: self.b.concat([self.input_at(step), state], 2))
 
     def parameter(self, operand: int, size: int) -> Array:
         given = self.node.optional(operand)
         return np.zeros(size, self.r.dtype) if given is None else np.asarray(given.array[self.index])
 
-    def columns(self, values: Array, *gates: int) -> Tensor:
-        parts = np.split(values, values.shape[-1] // self.hidden, axis=-1)
-        return self.b.constant(np.concatenate([parts[gate] for gate in gates], axis=-1))
+    def columns(self, values: Array, gate: int) -> Tensor:
+        return self.b.constant(values[..., gate * self.hidden : (gate + 1) * self.hidden])
 
-    def from_input(self, bias: Array, *gates: int) -> Callable[[int], Tensor]:
-        """What the input adds to these gates at a step."""
-        steps = affine(self.x @ self.columns(self.w, *gates), None, self.columns(bias, *gates))
+    def from_input(self, bias: Array, gate: int) -> Callable[[int], Tensor]:
+        """What the input adds to a gate at a step."""
+        w, shift = self.columns(self.w, gate), self.columns(bias, gate)
+        if _reads_input_at_each_step(self.node, self.b):
+            return lambda step: affine(self.input_at(step) @ w, None, shift)
+        steps = affine(self.x @ w, None, shift)
         return lambda step: self.b.slice(steps, 0, step, step + 1)
 
-    def split(self, x: Tensor, *widths: int) -> list[Tensor]:
-        return self.b.ops("Split", x, ints(*widths) * self.hidden, axis=2, outputs=len(widths))
+    def gate(self, gate: int) -> Callable[[int, State], Tensor]:
+        """x @ W + h @ R + B at a step."""
+        bias = self.w_bias + self.r_bias
+        inputs, r, shift = self.from_input(bias, gate), self.columns(self.r, gate), self.columns(bias, gate)
+        if not _reads_input_at_each_step(self.node, self.b):
+            return lambda step, h: _plus(inputs(step), h, lambda h: h @ r)
+        both = self.columns(np.concatenate([self.w, self.r]), gate)
+        return lambda step, h: inputs(step) if h is None else affine(self.joined(step, h) @ both, None, shift)
 
     def activate(self, which: int, x: Tensor) -> Tensor:
         limit = self.node.get("clip")
         return self.activations[which](x if limit is None else self.b.clip(x, -limit, limit))
+
+
+def _reads_input_at_each_step(node: Node, b: Builder) -> bool:
+    """Otherwise one MatMul takes the inputs of all steps, and each step slices its part out."""
+    x, w, r = node.inputs[:3]
+    copies = FP16_BYTES * x.length(int(node.get("layout", 0))) * (w.size + r.size)
+    return w.size // w.length(0) <= _SMALL_WEIGHTS and copies <= b.limits.weight_bytes // 4
 
 
 def _plus(x: Tensor, state: State, term: Callable[[Tensor], Tensor]) -> Tensor:
@@ -182,8 +202,8 @@ class RNN(_Recurrent):
         yield self.case(activations=["ThresholdedRelu"], activation_alpha=[1.0]).declined("ThresholdedRelu")
 
     def cell(self, d: _Direction) -> Step:
-        inputs, r = d.from_input(d.w_bias + d.r_bias, 0), d.columns(d.r, 0)
-        return lambda number, h: [d.activate(0, _plus(inputs(number), h, lambda h: h @ r))]
+        gate = d.gate(0)
+        return lambda number, h: [d.activate(0, gate(number, h))]
 
 
 class GRU(_Recurrent):
@@ -198,16 +218,15 @@ class GRU(_Recurrent):
         yield self.case(None, (1, 2, 5), linear_before_reset=1, activations=["HardSigmoid", "Relu"])
 
     def cell(self, d: _Direction) -> Step:
-        reset_after, bias = d.node["linear_before_reset"], d.w_bias + d.r_bias
-        gate_inputs, new_inputs = d.from_input(bias, 0, 1), d.from_input(d.w_bias if reset_after else bias, 2)
-        r_gates, r_new, new_bias = d.columns(d.r, 0, 1), d.columns(d.r, 2), d.columns(d.r_bias, 2)
+        update_gate, reset_gate, new_gate = map(d.gate, range(3))
+        new_inputs, r_new, new_bias = d.from_input(d.w_bias, 2), d.columns(d.r, 2), d.columns(d.r_bias, 2)
 
         def step(number: int, h: State) -> list[Tensor]:
-            update, reset = d.split(d.activate(0, _plus(gate_inputs(number), h, lambda h: h @ r_gates)), 1, 1)
-            if reset_after:
+            update, reset = (d.activate(0, gate(number, h)) for gate in (update_gate, reset_gate))
+            if d.node["linear_before_reset"]:
                 new = new_inputs(number) + reset * (new_bias if h is None else h @ r_new + new_bias)
             else:
-                new = _plus(new_inputs(number), h, lambda h: (reset * h) @ r_new)
+                new = new_gate(number, h and reset * h)
             new = d.activate(1, new)
             return [new - update * new if h is None else new + update * (h - new)]
 
@@ -228,22 +247,16 @@ class LSTM(_Recurrent):
         yield self.case(activations=["HardSigmoid", "LeakyRelu", "Tanh"], activation_alpha=[0.3, 0.1])
 
     def cell(self, d: _Direction) -> Step:
-        inputs, r = d.from_input(d.w_bias + d.r_bias, 0, 1, 2, 3), d.columns(d.r, 0, 1, 2, 3)
-        peepholes = d.parameter(7, 3 * d.hidden)
-        peep_in, peep_out, peep_forget = np.split(peepholes, 3)
+        gates, peepholes = [*map(d.gate, range(4))], np.split(d.parameter(7, 3 * d.hidden), 3)
 
         def step(number: int, h: State, c: State) -> list[Tensor]:
-            sums = _plus(inputs(number), h, lambda h: h @ r)
-            if peepholes.any():
-                enter, leave, forget, new = d.split(sums, 1, 1, 1, 1)
-                enter = d.activate(0, _plus(enter, c, lambda c: c * peep_in))
-                forget = d.activate(0, _plus(forget, c, lambda c: c * peep_forget))
-            else:
-                gates, new = d.split(sums, 3, 1)
-                enter, leave, forget = d.split(d.activate(0, gates), 1, 1, 1)
-            c = _plus(enter * d.activate(1, new), c, lambda c: (1 - enter if d.node["input_forget"] else forget) * c)
-            if peepholes.any():
-                leave = d.activate(0, leave + c * peep_out)
-            return [leave * d.activations[2](c), c]
+            def opened(gate: int, cell: State) -> Tensor:
+                seen = cell if peepholes[gate].any() else None
+                return d.activate(0, _plus(gates[gate](number, h), seen, lambda c: c * peepholes[gate]))
+
+            enter = opened(0, c)
+            added = enter * d.activate(1, gates[3](number, h))
+            c = _plus(added, c, lambda c: (1 - enter if d.node["input_forget"] else opened(2, c)) * c)
+            return [opened(1, c) * d.activations[2](c), c]
 
         return step

@@ -33,9 +33,9 @@ def _cases(**attrs: float | str) -> Iterator[Case]:
 
 
 class Gelu(Decomposition):
-    """x * sigmoid(x * p(min(abs(x), 6)))"""
+    """x * sigmoid(x * p(tanh(x * x / 32)))"""
 
-    approximation = Approximation("any x", 6e-6, 1.5e-3, MIXED, magnifiable=True)
+    approximation = Approximation("any x", 1.3e-5, 1.5e-3, MIXED, magnifiable=True)
 
     def generate(self) -> Iterator[Case]:
         yield from _cases()
@@ -44,11 +44,12 @@ class Gelu(Decomposition):
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x = real(node.inputs[0])
-        size = _size(b, x, fitted.GELU_RANGE)
+        # A square that overflows only saturates the Clip or the Tanh.
+        square = x * (1 / fitted.GELU_WIDTH) * x
         if node.get("approximate") == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
             slope = math.sqrt(8 / math.pi)
-            return x * b.sigmoid(x * (size * size * (0.044715 * slope) + slope))
-        return x * b.sigmoid(x * polynomial(size, fitted.GELU, fitted.GELU_RANGE))
+            return x * b.sigmoid(x * (b.clip(square, 0, 1) * (0.044715 * slope * fitted.GELU_WIDTH) + slope))
+        return x * b.sigmoid(x * polynomial(b.tanh(square), fitted.GELU))
 
 
 class Erf(Decomposition):

@@ -9,7 +9,7 @@ from operators.ir.decline import require_same_batch
 from operators.ir.window import Window, both_sides, windows_of
 from operators.lowerings.lowering import Lowering
 from operators.views import moves, stored
-from operators.views.convolve import convolve, deconvolve
+from operators.views.convolve import convolve
 from operators.views.elementwise import combine
 from operators.views.frame import Frame, frame_for
 from operators.views.kernel import Kernel
@@ -18,6 +18,7 @@ from operators.views.layout import C, H, W
 from operators.views.linear import linear
 from operators.views.realise import realise
 from operators.views.sliding import Windows, on_rows_and_columns, spatial_homes, tiled
+from operators.views.stored import deconvolve
 from operators.views.value import Value, View, pieces, spans
 
 _MOST_COPIED_WEIGHTS = 1 << 22  # a batch that lies on C needs a copy of the weights for each of its items
@@ -224,7 +225,7 @@ def _parameters(node: Node) -> tuple[Array, Array | None]:
 
 def _frame(layers: Layers, x: View, outputs: int) -> tuple[Frame, dict[int, int]]:
     """Channels on C and the sliding axes on H and W. A batch that is not on N goes before the channels."""
-    homes = spatial_homes(x, list(range(2, len(x.shape))))
+    homes = spatial_homes(layers, x, list(range(2, len(x.shape))))
     return frame_for(layers, x, {1: C, **homes}, homes.values(), {1: outputs}), homes
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from operators.base import Case, Limits, Node, require, weights
-from operators.base.terms import real
+from operators.base import Case, Input, Limits, Node, require, weights
+from operators.base.terms import SPELLED_OUT, real
 from operators.ir.fp16 import FP16_BYTES
 from operators.lowerings.lowering import Lowering
 from operators.views import moves
@@ -18,6 +18,7 @@ from operators.views.linear import linear
 from operators.views.reduce import reduce
 from operators.views.value import Value, View
 
+_WIDEST_ROW = 512  # the weights grow with its square
 _FLATTENED = (
     """(float[2,6,5,4] x, float[120,7] w) => (float[2,7] y) { r = Relu(x)  f = Flatten(r)  y = MatMul(f, w) }"""
 )
@@ -73,6 +74,42 @@ class MatMulByConstant(Lowering):
         y = linear(layers, x, axis - len(varying) + 1, matrix.reshape(-1, *matrix.shape[-2:]), batch_axis=0)
         y = moves.transpose(moves.reshape(layers, y, (*sizes, *y.shape[1:])), np.argsort(order).tolist())
         return moves.reshape(layers, y, node.outputs[0].dims)
+
+
+class Centre(Lowering):
+    """The first step of a norm: along C, a 1x1 Conv whose weights FP16 holds exactly; else twice x - mean(x)"""
+
+    domains = (SPELLED_OUT,)
+
+    def generate(self) -> Iterator[Case]:
+        for scale, axis in (((24,), 2), ((5, 24), 1)):
+            body = f"y = LayerNormalization<axis={axis}>(x, g)"
+            text = f"(float[1,5,24] x, float{list(scale)} g) => (float[1,5,24] y) {{ {body} }}"
+            yield Case.graph(text, Input((1, 5, 24), range=(9, 11)), weights(*scale))
+
+    def reconstruct(self, node: Node, layers: Layers) -> Value:
+        x, axes, gain = layers.value(node.inputs[0]), node["axes"], node["gain"]
+        count = x.shape[axes[0]]
+
+        def at_once() -> Value:
+            layers.budget.reserve_optional(count * count)
+            return linear(layers, x, axes[0], gain * (np.eye(count) - 1 / count))
+
+        def in_steps() -> Value:
+            y = x
+            # All that the first leaves of a flat row is its rounding error, which the norm would scale up.
+            for _ in range(2):
+                y = combine(layers, "Sub", y, reduce(layers, y, axes, "mean"))
+            return combine(layers, "Mul", y, np.array(gain))
+
+        on_channels = layers.entry.channel_axes.get(x.shape) == axes[0]
+        if isinstance(x, View) and x.on_dla:
+            on_channels = x.layout.homes(axes[0]) == {C}
+        return (
+            layers.cheapest(at_once, in_steps)
+            if len(axes) == 1 and on_channels and count <= _WIDEST_ROW
+            else in_steps()
+        )
 
 
 class MatMulOfActivations(Lowering):

@@ -152,7 +152,7 @@ def _pooled(layers: Layers, x: Value, windows: Windows, kind: str) -> Value:
     """Pools are separable, so any number of axes can go two at a time."""
 
     def of_view(view: View, own: Windows) -> View:
-        homes = spatial_homes(view, list(own))
+        homes = spatial_homes(layers, view, list(own))
         frame = frame_for(layers, view, homes, homes.values())
         y, channels = moves.store(layers, view, frame)
         pair = on_rows_and_columns(homes, own)

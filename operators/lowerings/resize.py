@@ -13,7 +13,7 @@ from operators.views.convolve import convolve
 from operators.views.frame import frame_for
 from operators.views.kernel import MOST_BANDS, Kernel
 from operators.views.layers import Layers
-from operators.views.layout import C
+from operators.views.layout import C, H, W
 from operators.views.linear import linear
 from operators.views.sliding import spatial_homes, tiled
 from operators.views.value import Value, View, pieces, spans
@@ -102,11 +102,23 @@ def _interpolated(layers: Layers, x: Value, axis: int, scale: int) -> Value:
         return pieces(axis, parts)
     if scale > layers.limits.resize_linear:
         # Linear interpolation is nearest, averaged over one input's width, with the edges repeated.
-        x = moves.pick(layers, x, {axis: np.pad(np.arange(inputs), 1, "edge")})
-        x = moves.pick(layers, x, {axis: np.repeat(np.arange(inputs + 2), scale)})
+        edged = moves.whole(layers, moves.pick(layers, x, {axis: np.pad(np.arange(inputs), 1, "edge")}))
         taps = np.convolve(np.full(scale, 1 / scale), [1] if scale % 2 else [0.5, 0.5])
-        window = Window(len(taps)).padded(len(taps) // 2 - scale, len(taps) // 2 - scale)
-        return _smoothed(layers, moves.whole(layers, x), axis, taps, window)
+
+        def repeated() -> Value:
+            y = moves.pick(layers, edged, {axis: np.repeat(np.arange(inputs + 2), scale)})
+            window = Window(len(taps)).padded(len(taps) // 2 - scale, len(taps) // 2 - scale)
+            return _smoothed(layers, moves.whole(layers, y), axis, taps, window)
+
+        def spread(y: Tensor, home: int) -> Tensor:
+            """Both steps as one dense ConvTranspose, which pays for few channels."""
+            tent, start = np.convolve(np.ones(scale), taps), scale + (len(taps) - 1) // 2
+            layers.budget.reserve_optional(y.dims[C] ** 2 * len(tent))
+            kernel = np.expand_dims(np.multiply.outer(np.eye(y.dims[C]), tent), H + W - home)
+            y = stored.deconvolve(layers, y, kernel, None, (scale, 1) if home == H else (1, scale))
+            return stored.crop(layers, y, home, range(start, start + inputs * scale))
+
+        return layers.cheapest(repeated, lambda: _along(layers, edged, axis, spread))
     return _along(layers, moves.whole(layers, x), axis, lambda y, home: stored.resize(layers, y, home, scale, "linear"))
 
 
@@ -119,7 +131,7 @@ def _smoothed(layers: Layers, view: View, axis: int, taps: Array, window: Window
 
 def _along(layers: Layers, view: View, axis: int, layer: Callable[[Tensor, int], Tensor]) -> View:
     """Runs a layer with the axis alone on H or W."""
-    home = spatial_homes(view, [axis])[axis]
+    home = spatial_homes(layers, view, [axis])[axis]
     frame = frame_for(layers, view, {axis: home}, [home])
     x, channels = moves.store(layers, view, frame)
     y = layer(x, home)

@@ -11,10 +11,10 @@ from operators.base import Array, Decline, Shape, Tensor, require
 from operators.ir.fp16 import FP16_MAX
 from operators.ir.integers import ceil_div
 from operators.views import stored
-from operators.views.convolve import deconvolve
 from operators.views.kernel import Kernel, apply
 from operators.views.layers import Layers
 from operators.views.layout import C, H, N, W
+from operators.views.stored import deconvolve
 
 _MOST_MACS_FOR_A_CONSTANT = 1 << 22
 _SMALL = 1 << 12  # values; repeating so few takes more layers than they are worth

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from operators.base import Array, Tensor, require
+from operators.base import Tensor, require
 from operators.ir.integers import largest_divisor
-from operators.ir.window import Window, attributes
+from operators.ir.window import Window
 from operators.views import stored
-from operators.views.kernel import Kernel, apply, channel_run, most_channels
+from operators.views.kernel import Kernel, apply, most_channels
 from operators.views.layers import Layers
 from operators.views.layout import C, H, W
 from operators.views.value import spans
@@ -106,25 +106,3 @@ def _with(kernel: Kernel, axis: int, window: Window) -> Kernel:
 
 def _some_taps(kernel: Kernel, axis: int, span: range) -> Kernel:
     return replace(_with(kernel, axis, kernel.windows[axis - H].taps(span)), weights=kernel.weights.take(span, axis))
-
-
-def deconvolve(layers: Layers, x: Tensor, weights: Array, bias: Array | None, strides: tuple[int, int]) -> Tensor:
-    """A ConvTranspose without padding, groups or dilation. `weights` are (inputs, outputs, rows, columns)."""
-    limits = layers.limits
-    rows, columns = (Window(size, stride) for size, stride in zip(weights.shape[2:], strides, strict=True))
-    too_square = min(rows.kernel, columns.kernel, *strides) > limits.deconv_square
-    most = most_channels(limits, x, (rows, columns))
-    terms = []
-    if max(weights.shape[2:]) > limits.deconv_kernel or too_square or (not most and rows.kernel > 1):
-        axis = W if columns.kernel > limits.deconv_kernel else H
-        length = weights.shape[axis]
-        for span in spans(length, min(limits.deconv_kernel, (length + 1) // 2)):
-            part = deconvolve(layers, x, weights.take(span, axis), None, strides)
-            terms.append(stored.pad(layers, part, axis, span.start, length - span.stop))
-    elif 0 < most < x.dims[C]:
-        for span in spans(x.dims[C], most):
-            terms.append(deconvolve(layers, channel_run(layers, x, span), weights[span], None, strides))
-    else:
-        constants = (v if v is None else np.ascontiguousarray(v, x.numpy_dtype) for v in (weights, bias))
-        return layers.add("ConvTranspose", x, *constants, **attributes(rows, columns))
-    return layers.sum(terms) if bias is None else layers.affine(layers.sum(terms), 1, bias)

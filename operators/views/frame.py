@@ -98,7 +98,14 @@ def frame_for(
             if axis not in whole and at is not None and at not in alone and used[at] * size <= limit:
                 staying.add((axis, k))
                 used[at] *= size
-    open_homes = [home for home in ((H, W, C) if view.on_dla else (C, H, W)) if home not in alone]
+    homeless = [
+        size
+        for axis, own in enumerate(present)
+        for k, (size, *_) in enumerate(own)
+        if axis not in whole and (axis, k) not in staying
+    ]
+    spatial = (W, H) if layers.entry.sequence_home == W and len(homeless) == 1 else (H, W)
+    open_homes = [home for home in ((*spatial, C) if view.on_dla else (C, *spatial)) if home not in alone]
     axes = []
     for axis, factors in enumerate(present):
         slots = [Slot(view.shape[axis], whole[axis], math.inf)] if axis in whole else []

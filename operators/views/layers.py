@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from onnx import TensorProto
 
-from operators.base import Array, Limits, Node, Origin, Shape, Tensor, require
+from operators.base import Array, Decline, Graph, Limits, Node, Origin, Shape, Tensor, require
 from operators.base.budget import Budget
 from operators.base.builder import integers
 from operators.ir.graph import ABSENT, FLOATS
 from operators.ir.inference import infer
 from operators.ir.kinds import CUTS, SHUFFLES
-from operators.views.layout import C
-from operators.views.value import Value, View
+from operators.views.layout import C, H
+from operators.views.value import Pieces, Value, View
+
+CLEARLY_QUICKER = 2.0  # times; a smaller difference is within the estimate's error
+_LONGEST_CHAIN = 8
+
+Result = TypeVar("Result", bound="Tensor | Value")
 
 
 @dataclass
@@ -25,6 +32,7 @@ class Entry:
 
     batch: int | None  # the model's batch size; None folds every batch into the other axes
     channel_axes: dict[Shape, int]  # the axis that later layers will want on C, for tensors of a shape
+    sequence_home: int = H  # the stored axis for a lone long axis, such as a sequence's tokens
 
 
 @dataclass
@@ -36,6 +44,7 @@ class Layers:
     entry: Entry
     budget: Budget = field(default_factory=Budget)
     on_layer: Callable[[], None] = lambda: None  # declines a form that has run away
+    price: Callable[[Sequence[Node]], float] = len  # the estimated time of some layers
     origin: Origin = field(default_factory=lambda: Origin("", ""))
     finite: bool = True  # of the tensors that are being worked on
     frozen: bool = False  # only layers that exist may be asked for
@@ -77,6 +86,33 @@ class Layers:
             self._known[key] = make()
         return self._known[key]
 
+    def cheapest(self, usual: Callable[[], Result], other: Callable[[], Result]) -> Result:
+        """The usual form, unless it is declined or the other is estimated to be clearly quicker."""
+        start = len(self.nodes)
+        try:
+            first = usual()
+        except Decline:
+            return other()
+        with suppress(Decline):
+            second = other()
+            if CLEARLY_QUICKER * self.price(self._behind(second, start)) < self.price(self._behind(first, start)):
+                return second
+        return first
+
+    def _behind(self, result: Tensor | Value, start: int) -> list[Node]:
+        """The layers on DLA from `start` on that a result needs."""
+
+        def tensors(x: Tensor | Value) -> list[Tensor]:
+            if isinstance(x, Pieces):
+                return [tensor for part in x.parts for tensor in tensors(part)]
+            return [x.tensor if isinstance(x, View) else x]
+
+        needed = Graph(self.nodes[start:], [], tensors(result)).pruned().nodes
+        return [node for node in needed if all(x.rank == 4 for x in (node.inputs[0], node.outputs[0]))]
+
+    def is_made_by(self, x: Tensor, op: str) -> bool:
+        return self._made_by.get(x) == op
+
     def require_finite(self) -> None:
         require(self.finite, "its input may be infinite, and DLA's form would multiply that by 0")
 
@@ -108,9 +144,10 @@ class Layers:
         )
 
     def sum(self, terms: Sequence[Tensor]) -> Tensor:
-        """In pairs, which rounds less than a chain does."""
-        half = len(terms) // 2
-        return self.add("Add", self.sum(terms[:half]), self.sum(terms[half:])) if half else terms[0]
+        """In short chains, whose Adds join the passes that make the terms. Beyond that in pairs, which round less."""
+        if len(terms) > _LONGEST_CHAIN:
+            return self.add("Add", self.sum(terms[: len(terms) // 2]), self.sum(terms[len(terms) // 2 :]))
+        return functools.reduce(lambda total, term: self.add("Add", total, term), terms)
 
     def _spaced(self, op: str, x: Tensor) -> Tensor:
         """Puts a real layer between a Shuffle and a Slice or Concat, where the two may not touch."""

@@ -287,9 +287,15 @@ def _home_for_joining(layers: Layers, anchor: View, axis: int) -> int:
     layout = anchor.layout
     if not anchor.on_dla:
         natural = len(anchor.shape) == 4 and axis != N
-        return axis if natural else C if layers.entry.channel_axes.get(anchor.shape, axis) == axis else H
+        return (
+            axis
+            if natural
+            else C
+            if layers.entry.channel_axes.get(anchor.shape, axis) == axis
+            else layers.entry.sequence_home
+        )
     homes = layout.homes(axis) - {None}
     if not homes:
         preferred = [axis] if len(anchor.shape) == 4 and axis != N else []
-        return next((home for home in (*preferred, H, W) if not layout.axes_on(home)), C)
-    return C if C in homes else W if homes == {W} else H
+        return next((home for home in (*preferred, layers.entry.sequence_home, H, W) if not layout.axes_on(home)), C)
+    return C if C in homes else W if homes == {W} else H if homes == {H} else layers.entry.sequence_home

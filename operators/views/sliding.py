@@ -31,10 +31,11 @@ def tiled(layers: Layers, x: Value, windows: Windows, compute: Callable[[View, W
     return compute(whole(layers, x), windows)
 
 
-def spatial_homes(x: View, axes: list[int]) -> dict[int, int]:
-    """H and W for one or two sliding axes: where they are, if they are there. A lone one is best on H."""
+def spatial_homes(layers: Layers, x: View, axes: list[int]) -> dict[int, int]:
+    """H and W for one or two sliding axes: where they are, if they are there."""
     first = axes[0]
-    on_columns = x.layout.homes(first) == {W} if x.on_dla else len(x.shape) == 4 and first == W
+    on_columns = first == W if len(x.shape) == 4 else len(axes) == 1 and layers.entry.sequence_home == W
+    on_columns = x.layout.homes(first) == {W} if x.on_dla else on_columns
     return dict(zip(axes, (W, H) if on_columns else (H, W), strict=False))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,12 +12,14 @@ from operators.base import Array, Tensor, require
 from operators.ir.decline import require_same_batch
 from operators.ir.integers import ceil_div, largest_divisor
 from operators.ir.window import Window, along, attributes
-from operators.views.kernel import ATOM, Kernel, apply, channel_run, fits, pick_channels
+from operators.views.kernel import ATOM, Kernel, apply, channel_run, fits, most_channels, pick_channels
 from operators.views.layers import Layers
 from operators.views.layout import C, H, N, W, is_identity, leading, runs
+from operators.views.value import spans
 
 _FEW_RUNS = 12  # of rows: up to here, each is cut out and padded on its own
 _SHORTEST_RUN = 4  # on average; shorter ones are left to a one-hot Conv, which often folds into its neighbour
+_FEW_SLICES = 4
 _LONG_RUN = 256
 _WIDEST_GAP = 128  # padding takes work in proportion to the square of the gap
 _THIN = 8  # a single row is padded further than this by stretching, which takes no multiplications
@@ -40,12 +44,25 @@ def _gather_channels(layers: Layers, x: Tensor, _: int, indices: Array) -> Tenso
     once, times = _repeats(indices)
     if times > 1:
         return apply(layers, gather(layers, x, C, once), Kernel(np.ones((len(indices), 1, 1, 1)), groups=len(once)))
-    if cuts_cheaply(layers, indices) or all(len(run) == x.dims[C] for run in runs(indices)):
-        return layers.concat([layers.slice(x, C, run) for run in runs(indices)])
+    stretches = runs(indices)
+
+    def sliced() -> Tensor:
+        return layers.concat([layers.slice(x, C, run) for run in stretches])
+
+    def picked() -> Tensor:
+        layers.budget.reserve_optional(len(indices) * x.dims[C])
+        return pick_channels(layers, x, indices)
+
+    if (len(stretches) == 1 and layers.limits.slice) or all(len(run) == x.dims[C] for run in stretches):
+        return sliced()
+    if cuts_cheaply(layers, indices):
+        return layers.cheapest(sliced, picked) if len(stretches) > _FEW_SLICES else sliced()
     if layers.limits.slice and len(parts := _around_long_runs(indices)) > 1:
         bands = ((layers.slice(x, C, range(part.min(), part.max() + 1)), part - part.min()) for part in parts)
         return layers.concat([gather(layers, band, C, own) for band, own in bands])
-    return pick_channels(layers, x, indices)
+    if layers.limits.slice and len(stretches) <= _FEW_RUNS and not layers.is_made_by(x, "Conv"):
+        return layers.cheapest(lambda: pick_channels(layers, x, indices), sliced)
+    return pick_channels(layers, x, indices)  # after a Conv it folds away
 
 
 def _around_long_runs(indices: Array) -> list[Array]:
@@ -159,13 +176,40 @@ def join(layers: Layers, parts: Sequence[Tensor], axis: int) -> Tensor:
     gap = total if len(parts) > _FEW_RUNS else max((total - length for length in lengths if length > 1), default=0)
     if layers.limits.shuffle and (gap > _WIDEST_GAP or not layers.finite):
         return _swap(layers, layers.concat([_swap(layers, part, axis) for part in parts]), axis)
-    return _join_padded(layers, parts, axis, in_pairs=len(parts) > _FEW_RUNS)
+    if total - max(lengths) == len(parts) - 1 and max(lengths) > _THIN and len(parts) <= _FEW_RUNS:
+        return layers.cheapest(lambda: _with_borders(layers, parts, axis), lambda: _join_padded(layers, parts, axis))
+    return _join_padded(layers, parts, axis)
 
 
-def _join_padded(layers: Layers, parts: Sequence[Tensor], axis: int, in_pairs: bool) -> Tensor:
-    if in_pairs and len(parts) > 2:
-        half = len(parts) // 2
-        parts = [_join_padded(layers, side, axis, in_pairs) for side in (parts[:half], parts[half:])]
+def _with_borders(layers: Layers, parts: Sequence[Tensor], axis: int) -> Tensor:
+    """One long part between single rows, as a reflecting Pad has them. A one-hot ConvTranspose sets those in place."""
+    before, body = max(enumerate(parts), key=lambda part: part[1].dims[axis])
+    total, channels = len(parts) - 1 + body.dims[axis], body.dims[C]
+    strides = range(2, layers.limits.deconv_kernel // 2 + 1)
+    # Few taps spare the convolution buffer, and few blocks are reached by one padding Conv.
+    stride = min(strides, key=lambda s: s + total % s + total // s / 2 + _THIN * (total // s > _THIN + 1))
+    blocks, taps = total // stride, stride + total % stride
+    layers.budget.reserve_optional((len(parts) - 1) * channels * channels * taps)
+    rows = {k if k < before else total - len(parts) + k: row for k, row in enumerate(parts) if k != before}
+    groups, weights = [], []
+    for block, members in itertools.groupby(rows, lambda place: min(place // stride, blocks - 1)):
+        places = list(members)
+        groups.append(pad(layers, layers.concat([rows[place] for place in places]), axis, block, blocks - 1 - block))
+        weights += [
+            np.eye(channels, dtype=np.int8)[:, :, None] * (np.arange(taps) == at - block * stride) for at in places
+        ]
+    kernel = np.expand_dims(np.concatenate(weights), H + W - axis)
+    borders = deconvolve(layers, layers.concat(groups), kernel, None, (stride, 1) if axis == H else (1, stride))
+    return layers.add("Add", pad(layers, body, axis, before, len(parts) - 1 - before), borders)
+
+
+def _join_padded(layers: Layers, parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Many parts are joined in groups first, since padding takes work in proportion to the square of the gap."""
+    if len(parts) > _FEW_RUNS:
+        size = min(math.isqrt(len(parts)) + 1, _THIN)
+        return _join_padded(
+            layers, [_join_padded(layers, parts[k : k + size], axis) for k in range(0, len(parts), size)], axis
+        )
     ends = np.cumsum([part.dims[axis] for part in parts]).tolist()
     return layers.sum(
         [pad(layers, part, axis, end - part.dims[axis], ends[-1] - end) for part, end in zip(parts, ends, strict=True)]
@@ -189,3 +233,25 @@ def _factors(number: int, limit: int) -> list[int]:
         factors.append(factor)
         number //= factor
     return factors if number == 1 else []
+
+
+def deconvolve(layers: Layers, x: Tensor, weights: Array, bias: Array | None, strides: tuple[int, int]) -> Tensor:
+    """A ConvTranspose without padding, groups or dilation. `weights` are (inputs, outputs, rows, columns)."""
+    limits = layers.limits
+    rows, columns = (Window(size, stride) for size, stride in zip(weights.shape[2:], strides, strict=True))
+    too_square = min(rows.kernel, columns.kernel, *strides) > limits.deconv_square
+    most = most_channels(limits, x, (rows, columns))
+    terms = []
+    if max(weights.shape[2:]) > limits.deconv_kernel or too_square or (not most and rows.kernel > 1):
+        axis = W if columns.kernel > limits.deconv_kernel else H
+        length = weights.shape[axis]
+        for span in spans(length, min(limits.deconv_kernel, (length + 1) // 2)):
+            part = deconvolve(layers, x, weights.take(span, axis), None, strides)
+            terms.append(pad(layers, part, axis, span.start, length - span.stop))
+    elif 0 < most < x.dims[C]:
+        for span in spans(x.dims[C], most):
+            terms.append(deconvolve(layers, channel_run(layers, x, span), weights[span], None, strides))
+    else:
+        constants = (v if v is None else np.ascontiguousarray(v, x.numpy_dtype) for v in (weights, bias))
+        return layers.add("ConvTranspose", x, *constants, **attributes(rows, columns))
+    return layers.sum(terms) if bias is None else layers.affine(layers.sum(terms), 1, bias)

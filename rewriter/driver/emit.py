@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
@@ -21,6 +21,7 @@ from operators.views.value import Pieces, Value, View
 from rewriter.driver.expand import expand, origin_of
 from rewriter.driver.policy import Policy
 from rewriter.targets.dla import DlaTarget
+from rewriter.targets.timing import layers_ms
 
 _SHRINKAGE = 3
 
@@ -50,7 +51,7 @@ def emit(graph: Graph, target: DlaTarget, policy: Policy, entry: Entry, kept: Co
 class _Emitter:
     def __init__(self, graph: Graph, target: DlaTarget, policy: Policy, entry: Entry, kept: Collection[Node]) -> None:
         self.graph, self.target, self.policy, self.kept = graph, target, policy, kept
-        self.layers = Layers(target.limits, self._admit, entry, policy.budget, self._count_layer)
+        self.layers = Layers(target.limits, self._admit, entry, policy.budget, self._count_layer, self._price)
         self.step: tuple[Node | None, int] = None, 0  # the node that layers are being made for, and the first of them
         self.result = Emission(graph)
         self.needed = {
@@ -253,6 +254,9 @@ class _Emitter:
         step, start = self.step
         if step and (count := len(self.layers.nodes) - start) % _SHRINKAGE == 0:
             self.policy.budget.admit_layers(step.op, count // _SHRINKAGE, "at least ")
+
+    def _price(self, layers: Sequence[Node]) -> float:
+        return layers_ms(layers, self.target.speed).at(self.policy.int8)
 
     def _admit(self, layer: Node) -> None:
         if not (verdict := self.target.verdict(layer)).taken:

@@ -1,17 +1,59 @@
 """Looks ahead, so that a tensor enters DLA in the layout that later layers will want."""
 
-from operators.ir import Graph, Node, Shape
-from operators.views.layers import Entry
+from dataclasses import replace
+
+import numpy as np
+from onnx import TensorProto
+
+from operators.ir import Graph, Node, Shape, Tensor
+from operators.ir.window import Window
+from operators.views.kernel import fits
+from operators.views.layers import CLEARLY_QUICKER, Entry
+from operators.views.layout import H, W
+from rewriter.targets.dla import DlaTarget
+from rewriter.targets.timing import layers_ms
 
 
-def entry_for(graph: Graph) -> Entry:
+def entry_for(graph: Graph, target: DlaTarget, int8: bool) -> Entry:
     leading = [x.dims[0] for x in graph.inputs if x.is_static and x.rank > 1]
     # Element-wise layers keep a shape, so the shape finds the tensors that lead up to a layer with a wish.
     channel_axes: dict[Shape, int] = {}
     for node in graph.nodes:
         if node.inputs and node.inputs[0].is_static and (axis := _wanted_on_channels(node)) is not None:
             channel_axes.setdefault(node.inputs[0].dims, axis)
-    return Entry(leading[0] if leading and leading[0] > 0 and _is_a_batch(graph, leading[0]) else 1, channel_axes)
+    batch = leading[0] if leading and leading[0] > 0 and _is_a_batch(graph, leading[0]) else 1
+    return Entry(batch, channel_axes, _sequence_home(graph, batch, target, int8))
+
+
+def _sequence_home(graph: Graph, batch: int, target: DlaTarget, int8: bool) -> int:
+    """H, where the convolution buffer is no limit, unless the layers on sequences are clearly quicker along W."""
+    times = {H: 0.0, W: 0.0}
+    for node in filter(_is_on_a_sequence, graph.nodes):
+        kernel = node.inputs[1].dims if node.op == "Conv" else (*node.inputs[1].dims[::-1], 1)
+        channels = kernel[1] * node.get("group", 1)
+        if not fits(target.limits, channels, node.inputs[0].size // channels // batch, (Window(), Window())):
+            return H
+        result = batch, kernel[0], max(node.outputs[0].size // kernel[0] // batch, 1)
+        for home in times:
+            times[home] += layers_ms([_along(home, result, kernel)], target.speed).at(int8)
+    return W if CLEARLY_QUICKER * times[W] < times[H] else H
+
+
+def _is_on_a_sequence(node: Node) -> bool:
+    if not (node.is_op("MatMul", "Conv") and all(x.is_static and x.size for x in (*node.inputs[:2], *node.outputs))):
+        return False
+    return node.inputs[0].rank == 3 and node.inputs[1].is_constant and node.inputs[1].rank == 2 + (node.op == "Conv")
+
+
+def _along(home: int, result: Shape, kernel: Shape) -> Node:
+    """A 1-D Conv as DLA would run it, as far as its price needs."""
+
+    def tensor(*dims: int) -> Tensor:
+        return Tensor("", TensorProto.FLOAT, (*dims, 1) if home == H else (*dims[:2], 1, dims[2]))
+
+    return Node(
+        "Conv", [tensor(result[0], kernel[1], result[2]), replace(tensor(*kernel), data=np.empty(0))], [tensor(*result)]
+    )
 
 
 def _is_a_batch(graph: Graph, size: int) -> bool:

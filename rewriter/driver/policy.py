@@ -18,6 +18,7 @@ class Policy:
     skip: frozenset[str] = frozenset()  # the same, or labels of nodes
     budget: Budget = field(default_factory=Budget)
     has_samples: bool = False
+    int8: bool = False  # the precision at which forms are priced
 
     def admit(self, operator: Operator) -> None:
         """Decline an operator that the options rule out, at any depth of a rewrite."""

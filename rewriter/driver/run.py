@@ -94,7 +94,7 @@ def _move_to_dla(graph: Graph, target: DlaTarget, policy: Policy) -> Outcome:
     if not (before.gpu_layers or before.doubtful or avoidable_edges):
         return Outcome(graph)
     recognised = recognise(graph, policy)
-    entry = entry_for(recognised)
+    entry = entry_for(recognised, target, policy.int8)
     plan = _plan(graph, recognised, target, policy, entry, before)
     if any(isinstance(reason, BatchDecline) for reason in plan.reasons.values()):
         folded = _plan(graph, recognised, target, policy, replace(entry, batch=None), before)

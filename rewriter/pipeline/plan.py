@@ -85,7 +85,9 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
 
     progress("Rewriting")
     budget = budget_for(prepared.graph, prepared.metadata, options.lifts_budget)
-    policy = Policy(registry, options.exact, options.all_dla, only, skip, budget, has_samples=bool(feeds))
+    policy = Policy(
+        registry, options.exact, options.all_dla, only, skip, budget, has_samples=bool(feeds), int8=options.int8
+    )
     outcome = _rewritten(prepared, target, policy, options)
     model = board.after_rewrite(prepared.with_graph(outcome.graph))
     if not budget.lifted and any(isinstance(reason, WeightDecline) for reason in outcome.oversized.values()):

@@ -17,7 +17,7 @@ from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement, place
 from rewriter.targets.timing import Timed, reformat_ms
 
-OVER_TIME = Hold("on DLA it would not fit in --max-ms")
+OVER_TIME = Hold("it would not fit in --max-ms")
 _ATTEMPTS = 8
 _RESOLUTION = 200  # choices that differ by less than this part of the time count as one
 
@@ -78,10 +78,11 @@ def _most_work(steps: Sequence[_Step], most_ms: float, speed: Speed) -> set[int]
     """A knapsack in which each stretch on DLA also pays for its trip. A state is (time, work, whether on DLA)."""
     time, done, inside = np.zeros(1), np.zeros(1), np.zeros(1, bool)
     history: list[tuple[Array, Array]] = []
+    toll = work.LITTLE * sum(step.work for step in steps)  # so that no loadable is made for next to nothing
     for step in steps:
         entry = speed.loadable_ms + speed.trip_ms + step.crossing_ms
         time = np.append(time + inside * step.crossing_ms, time + step.ms + ~inside * entry)
-        done, inside = np.append(done, done + step.work), np.repeat([False, True], len(done))
+        done, inside = np.append(done, done + step.work - ~inside * toll), np.repeat([False, True], len(done))
         possible = np.flatnonzero((time <= most_ms) & (step.on_dla | ~inside))
         buckets = (time[possible] / most_ms * _RESOLUTION).astype(int) * 2 + inside[possible]
         order = np.lexsort((time[possible], -done[possible], buckets))

@@ -6,7 +6,7 @@ from operators.base.budget import LIFT
 from operators.ir import Decline, Graph, bounds
 from operators.registry import Registry
 from rewriter.options import Options
-from rewriter.phrases import counted, sample
+from rewriter.phrases import sample
 from rewriter.report.findings import Assessment
 from rewriter.results.report import Rewrite
 from rewriter.targets import work
@@ -14,8 +14,6 @@ from rewriter.targets.dla import DlaTarget
 from rewriter.targets.tensorrt import TensorRtTarget
 
 _LARGEST_KNOWN_LOADABLE = 1000  # layers, with room to spare
-
-_LITTLE_WORK = 0.02
 
 
 def of_target(target: DlaTarget | TensorRtTarget, graph: Graph, after: Assessment) -> Iterator[str]:
@@ -54,12 +52,12 @@ def of_growth(oversized: Mapping[str, Decline], options: Options, after: Assessm
 def of_small_loadables(after: Assessment) -> Iterator[str]:
     if not (after.placement and after.prediction.ms) or len(loadables := after.placement.loadables) < 2:
         return
-    least = _LITTLE_WORK * work.of_layers(after.placement.device, "dla", "gpu")
+    least = work.LITTLE * work.of_layers(after.placement.device, "dla", "gpu")
     sizes = sorted(
         zip((sum(map(work.operations, each)) for each in loadables), after.prediction.ms.loadables, strict=True)
     )
     if trips := [ms for size, ms in sizes[:-1] if size < least]:
         yield (
-            f"Under {_LITTLE_WORK:.0%} of the work is in each of {counted(len(trips), 'loadable')}, whose trips "
-            f"cost an estimated {sum(trips):.2g} ms. --max-loadables {len(loadables) - len(trips)} drops them."
+            f"Loadables with under {work.LITTLE:.0%} of the work each: {len(trips)}. Their trips cost an estimated "
+            f"{sum(trips):.2g} ms, and --max-loadables {len(loadables) - len(trips)} drops them."
         )

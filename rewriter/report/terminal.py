@@ -52,15 +52,13 @@ def show_check(report: Report, rewrite: str) -> None:
     if rows := [*_approximations(report), *_left(report), *_notices(report), *_build(report)]:
         show_rows(out, rows)
         out.print()
-    if report.choices:
-        _show_choices(out, report)
+
     style = "bold green" if report.passed else "bold red"
     show_line(out, f"As it is, the model {wording.outlook(report, report.before)}.", style)
+    if report.choices:
+        _show_choices(out, report)
     if report.rewrites:
         _show_command(out, f"Rewritten, it {wording.outlook(report, report.after)}:", rewrite)
-
-    if report.advice:
-        out.print(text(report.advice, "bold"))
 
 
 def _show_choices(out: Console, report: Report) -> None:
@@ -72,15 +70,10 @@ def _show_choices(out: Console, report: Report) -> None:
         table.add_row(
             Text(each.name, "bold"), f"{each.gpu_layers:,}", str(each.loadables), speed.percent(each.dla_share), *times
         )
-    out.print(table)
-    out.print(
-        text(
-            f"Times are estimates for DLA alone, at {speed.clock(report)}. The GPU layers' own time comes on top.",
-            "dim",
-        ),
-        "",
-        sep="\n",
-    )
+    out.print("", table, sep="\n")
+    show_line(out, f"Estimates for DLA alone, at {speed.clock(report)}. GPU time comes on top.", "dim")
+    out.print()
+    show_line(out, report.advice, "bold")
 
 
 def _show_head(out: Console, report: Report, after: str = "after") -> None:

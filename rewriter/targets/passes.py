@@ -33,7 +33,7 @@ class Pass:
 
 def passes(layers: Sequence[Node], read_outside: Collection[Tensor]) -> list[Pass]:
     """A layer joins the pass before it if nothing else reads that one's result. A Reshape moves nothing."""
-    readers = Counter(x for layer in layers for x in set(layer.inputs))
+    readers = Counter(x for layer in layers for x in layer.inputs)
     found: list[Pass] = []
     ending_in: dict[Tensor, Pass] = {}
     for layer in (layer for layer in layers if layer.op not in RESHAPES):

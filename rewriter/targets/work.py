@@ -7,6 +7,7 @@ from operators.ir import Decline, Graph, Node, Tensor
 
 # Every value that crosses between the GPU and DLA is written out, reformatted and read back.
 _OPERATIONS_PER_CROSSING_VALUE = 8
+LITTLE = 0.02  # of a model's work, for one loadable
 
 
 def macs(node: Node) -> int:

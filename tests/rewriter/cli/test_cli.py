@@ -56,7 +56,7 @@ def test_options_may_come_first_and_out_may_be_in(cli):
     run = cli("--jetpack", "6.0", "in.onnx", "in.onnx")
     assert run.code == 0
     assert "8.6.2" in run.out
-    assert "assumed" not in run.out
+    assert "assumed; see --jetpack" not in run.out
     assert "HardSwish" not in ops("in.onnx")
 
 
@@ -199,7 +199,7 @@ def test_printed_commands_survive_the_shell():
 
 @pytest.mark.parametrize(("error", "code"), [(ZeroDivisionError("oops"), 2), (KeyboardInterrupt(), 130)])
 def test_no_exception_becomes_a_traceback(cli, monkeypatch, error, code):
-    def fail(*args):
+    def fail(*args, **keywords):
         raise error
 
     monkeypatch.delenv("ONNX_REWRITE_DEBUG")

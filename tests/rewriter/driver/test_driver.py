@@ -162,7 +162,7 @@ def test_a_branch_still_finds_the_tensor_that_it_reads():
 def test_unrolled_steps_share_their_weights():
     text = "(float[12,1,8] x) => (float[12,1,1,16] y) { y = RNN<hidden_size=16>(x, w, r) }"
     report = rewritten(model(text, w=(1, 16, 8), r=(1, 16, 16)))
-    assert Counter(tuple(tensor.dims) for tensor in report.model.graph.initializer)[16, 16, 1, 1] == 1
+    assert Counter(tuple(tensor.dims) for tensor in report.model.graph.initializer)[16, 24, 1, 1] == 1
 
 
 def test_a_node_that_holds_the_model_at_a_high_opset_does_not_keep_the_driver_busy():
