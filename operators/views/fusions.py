@@ -10,7 +10,9 @@ import numpy as np
 
 from operators.base import ABSENT, Array, Node, Tensor
 from operators.base.terms import cancels, scale_and_shift, wide
+from operators.ir import Origin
 from operators.ir.fp16 import FP16_MAX, FP16_NORMAL, to_fp16
+from operators.ir.kinds import WEIGHTED
 
 _HEADROOM = 16  # a channel's largest weight stays this far above FP16's subnormals, so that the rest keep some digits
 
@@ -128,7 +130,10 @@ def _merged(first: Node, second: Node, survivor: Node, constants: tuple[Array, .
     origins = [node.origin for node in (survivor, first, second) if node.origin]
     # Reports learn from the origin which approximations a model uses, so neither layer's operators may get lost.
     operators = tuple(dict.fromkeys(name for origin in origins for name in origin.operators))
-    origin = replace(origins[0], operators=operators)
+    # A layer that has taken in the model's own weights is still of their kind, whatever else it now does.
+    kinds = [node.origin.op if node.origin else node.op for node in (survivor, first, second)]
+    kind = next((op for op in kinds if op in WEIGHTED), origins[0].op)
+    origin = Origin(origins[0].node, kind, operators)
     source = None if attrs else survivor.source
     return replace(
         survivor, inputs=inputs, outputs=second.outputs, attrs=survivor.attrs | attrs, source=source, origin=origin

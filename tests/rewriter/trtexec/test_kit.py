@@ -182,3 +182,31 @@ def test_damaged_outputs_are_refused(tmp_path, text):
     (tmp_path / "0.json").write_text(text)
     with pytest.raises(InputError, match="copy it again"):
         read_outputs(tmp_path / "0.json", {"y": np.zeros(2)})
+
+
+@needs_shell
+def test_a_kit_times_its_engine_and_log_shows_the_same(cli):
+    onnx.save(model("(float[1,4,8,8] x) => (float[1,4,8,8] y) { y = HardSwish(x) }"), "in.onnx")
+    assert cli("in.onnx", "out.onnx", "--kit", "the kit", "--module", "orin-nx").code == 0
+    assert run_on_board() == 0
+    assert "at 614 MHz" in cli("kit", "compare", "the kit", "--report", "kit.json").out
+    timing = json.loads(Path("kit.json").read_text())["timing"]
+    assert timing["measured"] == pytest.approx(Path("out.onnx").stat().st_size / 1e4) and timing["estimated"] > 0
+
+    results = Path("the kit/results/model")
+    time = (results / "timing.log").read_text().splitlines()[1]
+    Path("build.log").write_text((results / "build.log").read_text().split("[I]")[0] + f"[I] [TRT] x\n{time}\n")
+    shown = " ".join(cli("log", "build.log", "out.onnx").out.split())
+    assert f"Measured {timing['measured']:.3g} ms" in shown and "estimated" in shown
+
+
+@needs_shell
+def test_probes_say_what_they_imply(cli, monkeypatch):
+    assert cli("kit", "write", "the kit", "--probes").code == 0
+    assert run_on_board() == 0
+    first = cli("kit", "compare", "the kit")
+    assert first.code == 0
+    assert all(said in first.out for said in ("500 layers builds", "197x1 take", "A Slice", "A Resize", "A Transpose"))
+    monkeypatch.setenv("MOCK_SLOWNESS", "2.6")
+    assert run_on_board() == 0
+    assert "differs 2.60 times" in cli("kit", "compare", "the kit").out
