@@ -23,6 +23,7 @@ Interval: TypeAlias = tuple[float, float]
 
 MARGIN = 8  # an observed range is widened by this factor at both ends
 SMALLEST_DIVISOR = 2.0**-15  # the last power of two whose reciprocal FP16 holds
+INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32)
 
 _UNKNOWN = Bounds()
 _ANY: Interval = (-math.inf, math.inf)
@@ -95,6 +96,17 @@ def propagate(node: Node) -> None:
             tensor.bounds = Bounds(low, high, finite or tensor.bounds.cleaned, observed, tensor.bounds.cleaned)
         elif tensor.dtype in (TensorProto.UNDEFINED, TensorProto.BFLOAT16):
             tensor.bounds = Bounds(finite=finite)
+
+
+def bound_indices(graph: Graph) -> None:
+    """The position of an extreme lies on its axis, however it is then moved."""
+    for node in graph.nodes:
+        if node.is_op("ArgMax", "ArgMin", "TopK"):
+            with suppress(Decline):  # the axis may be open
+                node.outputs[-1].bounds = Bounds(0, node.inputs[0].length(node.axis()) - 1)
+        elif node.is_op(*PICKS, *CASTS) and {node.inputs[0].dtype, node.outputs[0].dtype} <= {*INDEX_TYPES}:
+            for y in node.writes:
+                y.bounds = node.inputs[0].bounds
 
 
 def wanted_ranges(graph: Graph) -> list[Tensor]:

@@ -182,7 +182,7 @@ def short_enough(layers: Layers, x: Value) -> Value:
 def plain_outside(layers: Layers, view: View) -> Tensor:
     """A view as a tensor of its own shape, by layers at the boundary."""
     view = _stored_once(layers, view)
-    return shuffle_freely(layers, view.tensor, view.layout.digits())
+    return shuffle_freely(layers, view.tensor, view.layout.digits(), view.tensor.dims[N] if view.on_dla else None)
 
 
 def _stored_once(layers: Layers, view: View) -> View:

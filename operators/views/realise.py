@@ -49,7 +49,8 @@ def _at_home(layers: Layers, view: View) -> tuple[Tensor, list[Array]]:
         return view.tensor, list(Layout.plain(view.layout.stored).tables)
     if not view.on_dla or _must_shuffle(layers, view.layout):
         view = strided(layers, view)
-        x = (shuffle if view.on_dla else shuffle_freely)(layers, view.tensor, view.layout.digits())
+        x, digits = view.tensor, view.layout.digits()
+        x = shuffle(layers, x, digits) if view.on_dla else shuffle_freely(layers, x, digits, view.shape[N])
         axes = tuple(
             tuple(Factor(size, None if home is None else axis) for size, home in factors)
             for axis, factors in enumerate(view.layout.axes)

@@ -71,8 +71,11 @@ def _cuts(sizes: Shape, order: Order, limit: int) -> Iterator[tuple[tuple[Order,
             yield groups, dims
 
 
-def shuffle_freely(layers: Layers, x: Tensor, axes: list[list[Digit]]) -> Tensor:
-    """At the boundary, the tensor of any rank whose axes are these digits of `x`, in at most three layers."""
+def shuffle_freely(layers: Layers, x: Tensor, axes: list[list[Digit]], batch: int | None = None) -> Tensor:
+    """At the boundary, the tensor of any rank whose axes are these digits of `x`, in at most three layers.
+
+    `batch` is that of the loadable on either side.
+    """
     shape, axes = _shape(axes), [_merged(axis) for axis in axes]
     digits = _merged([digit for axis in axes for digit in axis])
     if len(digits) > 1:
@@ -81,6 +84,8 @@ def shuffle_freely(layers: Layers, x: Tensor, axes: list[list[Digit]]) -> Tensor
             digits = [axis[0] if axis else Digit(1, 0) for axis in axes]
         elif all(digit in own for axis in axes for digit in axis):  # or start from the stored one
             digits = [digit for axis in axes for digit in axis] + [Digit(1, 0)] * x.dims.count(1)
+        if len(digits) == 4 and batch not in (None, digits[N].size) and _stored_order(digits, like=x.dims)[N] == N:
+            digits = [Digit(1, 0), *digits]  # or DLA would take the Transpose, as a loadable of another batch size
         require(len(digits) <= _HIGHEST_RANK, f"reordering it needs rank {len(digits)}, above {_HIGHEST_RANK}")
         order = _stored_order(digits, like=x.dims)
         x = _reshape_freely(layers, x, tuple(digits[k].size for k in order))

@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.ir import Graph, Node, Shape, Tensor
+from operators.ir.kinds import RECURRENT, SLICES
 from operators.ir.window import Window
 from operators.views.kernel import fits
 from operators.views.layers import CLEARLY_QUICKER, Entry
@@ -21,8 +22,17 @@ def entry_for(graph: Graph, target: DlaTarget, int8: bool) -> Entry:
     for node in graph.nodes:
         if node.inputs and node.inputs[0].is_static and (axis := _wanted_on_channels(node)) is not None:
             channel_axes.setdefault(node.inputs[0].dims, axis)
+    for state in _first_states(graph):
+        channel_axes.setdefault(state.dims, state.rank - 1)
     batch = leading[0] if leading and leading[0] > 0 and _is_a_batch(graph, leading[0]) else 1
     return Entry(batch, channel_axes, _sequence_home(graph, batch, target, int8))
+
+
+def _first_states(graph: Graph) -> list[Tensor]:
+    """Those given to recurrent layers, and the tensors that they are cut from where layers are stacked."""
+    states = {x for node in graph.nodes if node.is_op(*RECURRENT) for x in node.inputs[5:7]}
+    states |= {node.inputs[0] for node in graph.nodes if node.is_op(*SLICES) and not states.isdisjoint(node.outputs)}
+    return [x for x in states if x.is_static]
 
 
 def _sequence_home(graph: Graph, batch: int, target: DlaTarget, int8: bool) -> int:

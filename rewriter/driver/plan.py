@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from operators.base import Serves
 from operators.ir import Decline, Graph, Node, Tensor
-from operators.ir.kinds import EDGE_MOVES
+from operators.ir.kinds import EDGE_MOVES, RESHAPES
 from rewriter.driver.emit import Emission
 from rewriter.driver.policy import Policy
 from rewriter.targets import work
@@ -28,10 +28,17 @@ class Cost(NamedTuple):
     """What a rewrite is to reduce, in order of importance."""
 
     gpu_macs: int
+    gpu_maxima: int  # the values that the GPU reads only for their largest, as a detector's scores over its classes
     gpu_layers: int
     constants: int  # layers that need GPU fallback for a Constant
     doubtful: int
     edge_layers: int
+    gpu_copies: int  # the GPU layers that write anything, which a Reshape does not
+
+    def adds_gpu_layers_to(self, old: Cost) -> bool:
+        """Maxima leave DLA beside the values that they were taken of, which is worth some more Reshapes."""
+        is_worth_it = self.gpu_maxima < old.gpu_maxima and self.gpu_copies <= old.gpu_copies
+        return self.gpu_layers > old.gpu_layers and not is_worth_it
 
 
 def cost(nodes: Iterable[Node], placement: Placement) -> Cost:
@@ -40,7 +47,9 @@ def cost(nodes: Iterable[Node], placement: Placement) -> Cost:
         on[placement.device[node]].append(node)
     doubtful = sum(placement.verdicts[node].tier == "C" for node in on["dla"])
     constants = sum(placement.verdicts[node].constant_layer for node in on["dla"])
-    return Cost(sum(map(work.macs, on["gpu"])), len(on["gpu"]), constants, doubtful, len(on["edge"]))
+    macs, copies = sum(map(work.macs, on["gpu"])), sum(not node.is_op(*RESHAPES) for node in on["gpu"])
+    maxima = sum(node.inputs[0].size for node in on["gpu"] if node.is_op("ReduceMax") and node.inputs[0].is_static)
+    return Cost(macs, maxima, len(on["gpu"]), constants, doubtful, len(on["edge"]), copies)
 
 
 def foreseen_islands(graph: Graph, before: Placement, policy: Policy) -> dict[Node, Decline]:
@@ -61,7 +70,7 @@ def _has_operator(node: Node, policy: Policy) -> bool:
 
 
 def unprofitable(
-    emission: Emission, before: Placement, after: Placement, most_loadables: int, most_gpu_layers: float
+    emission: Emission, before: Placement, after: Placement, most_loadables: int, too_many_on_gpu: bool
 ) -> dict[Node, Decline]:
     """The rewritten nodes that should stay as they were, and why."""
     steps = Graph(emission.steps, emission.graph.inputs, emission.graph.outputs)
@@ -80,7 +89,7 @@ def unprofitable(
         # Where the model's own layers are all that is left of a region, no new island comes of it.
         if any(layer.writes[0] in emission.new for layer in layers) and regions.is_island(region):
             dropped |= dict.fromkeys(changed, ISLAND)
-        elif new >= old or (after.gpu_layers > most_gpu_layers and new.gpu_layers > old.gpu_layers):
+        elif new >= old or (too_many_on_gpu and new.adds_gpu_layers_to(old)):
             dropped |= dict.fromkeys(changed, NO_GAIN)
         elif pinned := [layer for layer in layers if layer in pins and layer.writes[0] in emission.new]:
             # No node is rewritten only to be pinned. Where that is most of a region, the rest would not pay either.

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field, replace
 
-from operators.ir import Decline, Graph, Hold, Node, Tensor
+from operators.ir import Decline, Graph, Hold, Node, Tensor, bounds
 from operators.ir.decline import BatchDecline, RangeDecline, SizeDecline
 from operators.ir.kinds import SHUFFLES
 from operators.views.layers import Entry
@@ -33,6 +32,7 @@ _CARRIES_DATA = "it carries data between DLA and a layer on the GPU"
 
 def run(graph: Graph, target: Target, policy: Policy, opset: int) -> Outcome:
     """Ends on a graph that it would leave as it is, so that rewriting a result changes nothing."""
+    bounds.bound_indices(graph)
     if isinstance(target, TensorRtTarget):
         outcome = legalise(graph, target, policy, opset, plugins=True)
         return replace(outcome, graph=_safe_in_fp16(outcome.graph, target, policy, opset))
@@ -98,7 +98,7 @@ def _move_to_dla(graph: Graph, target: DlaTarget, policy: Policy) -> Outcome:
     plan = _plan(graph, recognised, target, policy, entry, before)
     if any(isinstance(reason, BatchDecline) for reason in plan.reasons.values()):
         folded = _plan(graph, recognised, target, policy, replace(entry, batch=None), before)
-        plan = folded if folded.cost[:2] < plan.cost[:2] else plan
+        plan = folded if folded.cost[:3] < plan.cost[:3] else plan
     declined: dict[Tensor, str] = {}
     guards = Guards(graph) if any(isinstance(reason, RangeDecline) for reason in plan.reasons.values()) else None
     for node, reason in plan.reasons.items():
@@ -134,8 +134,6 @@ def _without_constant_copies(graph: Graph) -> Graph:
 def _plan(graph: Graph, recognised: Graph, target: DlaTarget, policy: Policy, entry: Entry, before: Placement) -> _Plan:
     """Whether a node can go to DLA depends on the layouts before it, so the plan is an emission, on trial."""
     old = cost(graph.nodes, before)
-    # Moving work to DLA can add moves on the GPU. Only --all-dla asks for that at any price.
-    most_gpu_layers = math.inf if policy.all_dla else old.gpu_layers
     kept = foreseen_islands(recognised, before, policy) | with_members(magnified(recognised, policy.registry), before)
     while True:
         emission = emit(recognised, target, policy, entry, kept)
@@ -147,13 +145,15 @@ def _plan(graph: Graph, recognised: Graph, target: DlaTarget, policy: Policy, en
                 kept |= with_members(oversized, before)
                 continue
             after = place(emission.graph, target, pin=False)
-            dropped = unprofitable(emission, before, after, target.limits.loadables, most_gpu_layers)
+            new = cost(emission.graph.nodes, after)
+            # Moving work to DLA can add moves on the GPU. Only --all-dla asks for that at any price.
+            too_many_on_gpu = not policy.all_dla and new.adds_gpu_layers_to(old)
+            dropped = unprofitable(emission, before, after, target.limits.loadables, too_many_on_gpu)
         reasons = emission.declined | kept | dropped
         if not emission.stuck and emission.rewritten.keys() <= dropped.keys():
             return _Plan(graph, old, reasons)
         if not dropped:
-            new = cost(emission.graph.nodes, after)
-            if new < old and new.gpu_layers <= most_gpu_layers:
+            if new < old and not too_many_on_gpu:
                 return _Plan(emission.graph, new, reasons, oversized)
             return _Plan(graph, old, reasons | dict.fromkeys(emission.rewritten, NO_GAIN))
         kept |= dropped

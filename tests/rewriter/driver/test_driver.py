@@ -200,3 +200,32 @@ def test_running_out_of_rounds_gives_a_notice(monkeypatch):
     assert not rewrite(source).notices
     monkeypatch.setattr("rewriter.driver.run._MOST_ROUNDS", 1)
     assert "stopped after 1 rounds" in rewrite(source).notices[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"dla_io": True}, {"trt_version": "8.5"}])
+@pytest.mark.parametrize(("classes", "on_gpu"), [(4, ["ArgMax"]), (256, ["ArgMax"]), (257, ["ArgMax", "Mod"])])
+def test_a_class_mask_is_wrapped_only_if_a_byte_cannot_hold_its_classes(classes, on_gpu, options):
+    text = "(float[1,3,8,8] x) => (uint8[1,1,8,8] y) { a = Conv(x, w)  b = ArgMax<axis=1>(a)  y = Cast<to=2>(b) }"
+    report = rewrite(model(text, w=(classes, 3, 1, 1)), **options)
+    assert report.passed
+    assert [layer.op for layer in report.after.nodes if layer.device == "gpu"] == on_gpu
+
+
+@pytest.mark.parametrize("strides", [[1], [1, 2, 4]])
+def test_the_best_class_is_found_on_dla_though_the_tail_gathers_from_all_scores(strides):
+    heads = "".join(f"c{s} = Conv<strides=[{s},{s}]>(x, w)  r{s} = Reshape(c{s}, rows)  " for s in strides)
+    text = f"""(float[1,8,16,16] x) => (float[1,5,10] y) {{ {heads}
+        all = Concat<axis=2>({", ".join(f"r{s}" for s in strides)})  p = Sigmoid(all)
+        scores = Transpose<perm=[0,2,1]>(p)  best = ReduceMax<axes=[2], keepdims=0>(scores)  top, where = TopK(best, k)
+        column = Unsqueeze(where, last)  picks = Expand(column, size)  y = GatherElements<axis=1>(scores, picks) }}"""
+    report = rewritten(model(text, w=(10, 8, 1, 1), rows=ints(1, 10, -1), k=ints(5), last=ints(2), size=ints(1, 5, 10)))
+    on_gpu = Counter(layer.op for layer in report.after.nodes if layer.device == "gpu")
+    assert (on_gpu["ReduceMax"], on_gpu["Transpose"], report.after.loadables) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+def test_a_bidirectional_layer_with_a_batch_and_a_first_state_is_one_loadable(batch):
+    text = f"""(float[5,{batch},8] x, float[2,{batch},6] h) => (float[5,2,{batch},6] y, float[2,{batch},6] last) {{
+        y, last = GRU<hidden_size=6, direction="bidirectional">(x, w, r, , , h) }}"""
+    report = rewritten(model(text, w=(2, 18, 8), r=(2, 18, 6)))
+    assert (report.after.gpu_layers, report.after.loadables) == (0, 1)
