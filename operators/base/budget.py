@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from operators.ir import require
 from operators.ir.decline import SizeDecline, WeightDecline
-from operators.ir.kinds import RECURRENT
+from operators.ir.kinds import FILL, RECURRENT
 
 # Past these the rewrite itself would run out of memory or time, so no option lifts them.
 MOST_VALUES = 1 << 26  # of one new constant
 MOST_LAYERS = 50_000  # for one node
 
-LAYERS_PER_NODE, LAYERS_PER_RECURRENCE = 250, 1000
+LAYERS_PER_NODE, LAYERS_PER_LOOP = 250, 1000
 WEIGHT_FACTOR, SPARE_WEIGHTS = 10, 250_000
 LIFT = "--all-dla allows it"
 
@@ -23,7 +23,7 @@ class Budget:
     lifted: bool = True  # only the hard limits decline
 
     def layers_for(self, op: str) -> int:
-        return LAYERS_PER_RECURRENCE if op in RECURRENT else LAYERS_PER_NODE
+        return LAYERS_PER_LOOP if op in (*RECURRENT, FILL) else LAYERS_PER_NODE
 
     def reserve(self, values: int) -> None:
         """Declines a new constant of this size, unless it is affordable."""

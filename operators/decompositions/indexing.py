@@ -17,7 +17,7 @@ _NEUTRAL = {"add": 0, "mul": 1}
 def pick(b: Builder, x: Tensor, indices: Array, axis: int) -> Tensor:
     """GatherElements. Along the other axes, `indices` is as long as x, or 1 long to stand for all of it."""
     require(x.size and indices.size, "a tensor is empty")
-    indices = _from_front(indices, x.length(axis))
+    indices = from_front(indices, x.length(axis))
     for other in range(x.rank):
         if other != axis and np.all(indices == (first := indices.take([0], other))):
             indices = first
@@ -48,7 +48,7 @@ def place(b: Builder, data: Tensor, indices: Array, updates: Tensor, axis: int, 
     """ScatterElements: a pick from the data and the updates side by side, once for each repeat of an index."""
     require(reduction in ("none", "max", "min", *_NEUTRAL), f"its reduction is {reduction}")
     length = data.length(axis)
-    indices = _from_front(indices, length)
+    indices = from_front(indices, length)
     missing = [0 if other == axis else data.length(other) - updates.length(other) for other in range(data.rank)]
     if any(missing):
         indices = np.pad(np.broadcast_to(indices, updates.dims), [(0, n) for n in missing], constant_values=length)
@@ -80,12 +80,12 @@ def _rounds(indices: Array, length: int, axis: int, last_wins: bool) -> list[Arr
     return rounds
 
 
-def _from_front(indices: Array, lengths: Array | int) -> Array:
+def from_front(indices: Array, lengths: Array | int) -> Array:
     require(np.all((indices >= -lengths) & (indices < lengths)), "an index is out of range")
     return np.asarray(indices.astype(np.int64) % lengths)
 
 
-def _only_moving_axis(indices: Array, data: Tensor) -> int | None:
+def only_moving_axis(indices: Array, data: Tensor) -> int | None:
     """The one axis along which N-D indices leave their own position, as where PyTorch assigns to a slice."""
     *grid, depth = indices.shape
     if len(grid) != depth:
@@ -134,7 +134,7 @@ class GatherND(Decomposition):
 
 def _flatten(indices: Array, lengths: tuple[int, ...]) -> Array:
     require(indices.size, "a tensor is empty")
-    return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(_from_front(indices, ints(*lengths)), -1, 0)), lengths))
+    return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(from_front(indices, ints(*lengths)), -1, 0)), lengths))
 
 
 class ScatterElements(Decomposition):
@@ -165,7 +165,7 @@ class ScatterND(Decomposition):
         data, indices, updates = real(node.inputs[0]), node.inputs[1].array, node.inputs[2]
         depth, reduction = indices.shape[-1], node.get("reduction", "none")
         rest = data.dims[depth:]
-        if (axis := _only_moving_axis(indices, data)) is not None:
+        if (axis := only_moving_axis(indices, data)) is not None:
             return place(
                 b, data, indices[..., axis].reshape(indices.shape[:-1] + (1,) * len(rest)), updates, axis, reduction
             )

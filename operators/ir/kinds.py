@@ -21,6 +21,7 @@ ACTIVATIONS = ("Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "Tanh", "Abs")  
 POOLS = ("AveragePool", "LpPool", "MaxPool")
 CONVS = ("Conv", "ConvTranspose")
 RECURRENT = ("GRU", "LSTM", "RNN")
+FILL = "Fill"  # stands for a run of ScatterNDs that write blocks into one tensor
 WEIGHTED = (*CONVS, "Gemm", "MatMul", "Einsum", *RECURRENT)
 STATICALLY_QUANTISED = ("QLinear", "QGemm")  # these two are how such types begin
 DYNAMICALLY_QUANTISED = ("ConvInteger", "MatMulInteger", "DynamicQuantize")

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from operators.ir import Node, require
+import numpy as np
+
+from operators.ir import Array, Node, require
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,12 @@ class Window:
 
     def outputs(self, length: int) -> int:
         return (length + self.before + self.after - self.extent) // self.stride + 1
+
+    def positions(self, length: int) -> tuple[Array, Array]:
+        """For each output and tap, where it reads, and whether that is inside the input."""
+        starts = np.arange(self.outputs(length)) * self.stride - self.before
+        positions = np.add.outer(starts, np.arange(self.kernel) * self.dilation)
+        return positions, (positions >= 0) & (positions < length)
 
     def taps(self, span: range) -> Window:
         """The window of some of the taps alone, at the same output positions."""

@@ -7,7 +7,7 @@ import numpy as np
 from operators.base import Array, Case, Input, Node, Tensor, require, weights
 from operators.ir.decline import require_same_batch
 from operators.ir.window import Window, both_sides, windows_of
-from operators.lowerings.lowering import Lowering
+from operators.lowerings.lowering import Lowering, Windowed
 from operators.views import moves, stored
 from operators.views.convolve import convolve
 from operators.views.elementwise import combine
@@ -25,7 +25,7 @@ _MOST_COPIED_WEIGHTS = 1 << 22  # a batch that lies on C needs a copy of the wei
 _DENSE_CHANNELS = 32  # DLA's ConvTranspose has no groups, so this many channels at a time are made dense
 
 
-class Conv(Lowering):
+class Conv(Windowed):
     """Convs within DLA's limits, split by taps, phases, channels or tiles and added or joined"""
 
     def generate(self) -> Iterator[Case]:
@@ -39,20 +39,28 @@ class Conv(Lowering):
         yield Case([(1, 2, 40, 9), weights(2, 2, 33, 2)], auto_pad="SAME_LOWER")
         yield Case([(1, 512, 3, 160), weights(2, 512, 3, 3), weights(2)], pads=[1, 1, 1, 1])
         yield Case([(1, 64, 26, 200), weights(64, 1, 3, 3)], group=64, dilations=[12, 12], pads=[12] * 4)
-        yield Case([(1, 3, 4, 5, 6), weights(2, 3, 1, 1, 1), weights(2)])
+        yield Case([(1, 3, 6), weights(2, 3, 1), weights(2)])
         yield Case([Input((1, 4, 9), np.float16), weights(2, 4, 3).astype(np.float16)])
-        yield Case([(1, 3, 4, 5, 6), weights(2, 3, 2, 2, 2)]).declined("3 axes")
+        yield Case([(1, 3, 3, 4, 5, 6), weights(2, 3, 2, 2, 2, 2)]).declined("4 axes")
         yield Case([(1, 2, 8), weights(2, 2, 3)], strides=[9], auto_pad="SAME_LOWER").declined("disagree")
         yield Case([(1, 3, 5, 5), (2, 3, 3, 3)]).declined("run time")
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:
-        x, (taps, bias), groups = layers.value(node.inputs[0]), _parameters(node), node["group"]
+        x, (taps, bias), groups = layers.value(node.inputs[0]), parameters(node), node["group"]
         windows = dict(enumerate(windows_of(node, taps.shape[2:]), 2))
-        if groups == 1 and all(window == Window(dilation=window.dilation) for window in windows.values()):
-            y = linear(layers, x, 1, taps.reshape(taps.shape[:2]).T)
-            return y if bias is None else combine(layers, "Add", y, bias.reshape(-1, *[1] * len(windows)))
-        require(len(windows) <= 2, f"it slides along {len(windows)} axes, and DLA along 2")
-        return tiled(layers, x, windows, lambda view, own: _convolved(layers, view, taps, bias, groups, own))
+        return convolved(layers, x, taps, bias, groups, windows)
+
+
+def is_pointwise(groups: int, windows: Windows) -> bool:
+    return groups == 1 and all(window == Window(dilation=window.dilation) for window in windows.values())
+
+
+def convolved(layers: Layers, x: Value, taps: Array, bias: Array | None, groups: int, windows: Windows) -> Value:
+    if is_pointwise(groups, windows):
+        y = linear(layers, x, 1, taps.reshape(taps.shape[:2]).T)
+        return y if bias is None else combine(layers, "Add", y, bias.reshape(-1, *[1] * len(windows)))
+    require(len(windows) <= 2, f"it slides along {len(windows)} axes, and DLA along 2")
+    return tiled(layers, x, windows, lambda view, own: _convolved(layers, view, taps, bias, groups, own))
 
 
 def _convolved(layers: Layers, x: View, taps: Array, bias: Array | None, groups: int, windows: Windows) -> View:
@@ -77,7 +85,7 @@ def _convolved(layers: Layers, x: View, taps: Array, bias: Array | None, groups:
     return _result(frame, homes, y, copies).view(y, order)
 
 
-class ConvTranspose(Lowering):
+class ConvTranspose(Windowed):
     """A dense ConvTranspose without padding, its kernel stuffed with zeros for dilation, then a Slice"""
 
     def generate(self) -> Iterator[Case]:
@@ -93,20 +101,16 @@ class ConvTranspose(Lowering):
         yield Case([(1, 1, 2, 2), weights(1, 1, 40, 2)], strides=[40, 2]).declined("40")
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:
-        x, (taps, bias), groups = layers.value(node.inputs[0]), _parameters(node), node["group"]
+        x, (taps, bias), groups = layers.value(node.inputs[0]), parameters(node), node["group"]
         require(taps.ndim <= 4, f"it slides along {taps.ndim - 2} axes, and DLA along 2")
         windows, kept = {}, {}
         for axis in range(2, taps.ndim):
-            stride, dilation = ((node.get(name) or [1, 1])[axis - 2] for name in ("strides", "dilations"))
-            last_start, wanted = (x.shape[axis] - 1) * stride, node.outputs[0].dims[axis]
-            extent = (taps.shape[axis] - 1) * dilation + 1
-            start = _cropped_at_start(node, axis - 2, last_start + extent, wanted)
-            taps = _stuffed(layers, taps, axis, dilation, max(extent, start + wanted - last_start))
-            windows[axis], kept[axis] = Window(stride=stride), np.arange(start, start + wanted)
-        return _deconvolved(layers, x, taps, bias, groups, windows, kept)
+            windows[axis], kept[axis] = spread_of(node, axis)
+            taps = stuffed(layers, taps, axis, windows[axis], x.shape[axis], kept[axis])
+        return deconvolved(layers, x, taps, bias, groups, windows, kept)
 
 
-def _deconvolved(
+def deconvolved(
     layers: Layers, x: Value, taps: Array, bias: Array | None, groups: int, windows: Windows, kept: dict[int, Array]
 ) -> Value:
     """The `kept` outputs. An axis that is too long for DLA is done in tiles, each from the inputs that reach it."""
@@ -122,7 +126,7 @@ def _deconvolved(
             last = min(max(outputs[-1], outputs[-1] - extent + stride) // stride, length - 1)
             tile = moves.take(layers, x, axis, range(first, last + 1))
             parts.append(
-                _deconvolved(layers, tile, taps, bias, groups, windows, kept | {axis: outputs - first * stride})
+                deconvolved(layers, tile, taps, bias, groups, windows, kept | {axis: outputs - first * stride})
             )
         return pieces(axis, parts)
     x = moves.whole(layers, x)
@@ -136,21 +140,30 @@ def _deconvolved(
     return moves.pick(layers, _result(frame, homes, y, copies).view(y), kept)
 
 
-def _cropped_at_start(node: Node, index: int, full: int, wanted: int) -> int:
-    mode = node["auto_pad"]
-    if not node.get("output_shape") and not mode.startswith("SAME"):
-        return int((node.get("pads") or [0, 0])[index]) if mode == "NOTSET" else 0
-    extra = int((node.get("output_padding") or [0, 0])[index])
-    require(node.get("output_shape") or not extra, "runtimes disagree on `output_padding` together with `auto_pad`")
-    return both_sides(full + extra - wanted, mode)[0]
+def spread_of(node: Node, axis: int) -> tuple[Window, Array]:
+    """The window over which a ConvTranspose spreads each input along an axis, and the outputs that it keeps."""
+
+    def given(name: str, default: int) -> int:
+        return int(node[name][axis - 2]) if node.get(name) else default
+
+    window = Window(node.inputs[1].dims[axis], given("strides", 1), given("dilations", 1))
+    mode, wanted, extra = node["auto_pad"], node.outputs[0].dims[axis], given("output_padding", 0)
+    start = given("pads", 0) if mode == "NOTSET" else 0
+    if node.get("output_shape") or mode.startswith("SAME"):
+        require(node.get("output_shape") or not extra, "runtimes disagree on `output_padding` together with `auto_pad`")
+        full = (node.inputs[0].dims[axis] - 1) * window.stride + window.extent
+        start = both_sides(full + extra - wanted, mode)[0]
+    return window, np.arange(start, start + wanted)
 
 
-def _stuffed(layers: Layers, taps: Array, axis: int, dilation: int, length: int) -> Array:
+def stuffed(layers: Layers, taps: Array, axis: int, window: Window, inputs: int, kept: Array) -> Array:
+    """With zeros between the taps for the dilation, and behind them as far as the kept outputs reach."""
+    length = max(window.extent, kept[-1] + 1 - (inputs - 1) * window.stride)
     if length == taps.shape[axis]:
         return taps
     layers.require_finite()
     spread = np.zeros((length, *np.moveaxis(taps, axis, 0).shape[1:]), taps.dtype)
-    spread[: taps.shape[axis] * dilation : dilation] = np.moveaxis(taps, axis, 0)
+    spread[: window.extent : window.dilation] = np.moveaxis(taps, axis, 0)
     return np.moveaxis(spread, 0, axis)
 
 
@@ -217,7 +230,7 @@ class SpaceToDepth(Lowering):
         return moves.reshape(layers, y, node.outputs[0].dims)
 
 
-def _parameters(node: Node) -> tuple[Array, Array | None]:
+def parameters(node: Node) -> tuple[Array, Array | None]:
     require(all(x.is_constant for x in node.reads[1:]), "its weights are computed at run time")
     require(node.outputs[0].size, "a tensor is empty")
     return node.inputs[1].array, bias.array if (bias := node.optional(2)) else None

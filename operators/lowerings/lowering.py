@@ -17,3 +17,12 @@ class Lowering(Operator):
     @abstractmethod
     def reconstruct(self, node: Node, layers: Layers) -> Value | Sequence[Value]:
         """The node's outputs. `layers.value` gives the views of its inputs."""
+
+
+class Windowed(Lowering):
+    """For a layer that DLA has in two dimensions. Three are another operator's business."""
+
+    of_volumes: ClassVar[bool] = False
+
+    def matches(self, node: Node) -> bool:
+        return super().matches(node) and (len(node.inputs[0].shape or ()) == 5) == self.of_volumes

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from operators.base import Array, Case, Input, Node, ints, require
+from operators.base import Case, Input, Node, ints, require
 from operators.base.terms import reduced_axes
 from operators.ir.window import Window, along, attributes, windows_of
-from operators.lowerings.lowering import Lowering
+from operators.lowerings.lowering import Lowering, Windowed
 from operators.views import moves
 from operators.views.convolve import convolve
 from operators.views.elementwise import combine
@@ -53,7 +53,12 @@ class Reduce(Lowering):
         return moves.reshape(layers, reduce(layers, layers.value(x), axes, _KINDS[node.op]), node.outputs[0].dims)
 
 
-class MaxPool(Lowering):
+class _Pool(Windowed):
+    def pooled(self, layers: Layers, x: Value, windows: Windows, kind: str) -> Value:
+        return pooled(layers, x, windows, kind)
+
+
+class MaxPool(_Pool):
     """A cascade of small MaxPools; with dilation, the Max of its taps"""
 
     def generate(self) -> Iterator[Case]:
@@ -62,7 +67,6 @@ class MaxPool(Lowering):
         yield Case([(1, 3, 8, 6)], kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1)
         yield Case([(2, 3, 21)], kernel_shape=[4], strides=[3], auto_pad="SAME_LOWER")
         yield Case([(1, 2, 9, 9)], kernel_shape=[3, 2], dilations=[2, 3], pads=[1, 1, 1, 1])
-        yield Case([(1, 2, 4, 5, 6)], kernel_shape=[2, 3, 2], strides=[2, 1, 2])
         yield Case([(1, 2, 9000)], kernel_shape=[3], pads=[1, 1])
         yield Case([(1, 2, 4, 4)], kernel_shape=[2, 2]).giving(2).declined("indices")
 
@@ -70,17 +74,14 @@ class MaxPool(Lowering):
         require(len(node.writes) == 1, "DLA cannot give the indices of the maxima")
         x, windows = layers.value(node.inputs[0]), _windows(node)
         for axis, window in list(windows.items()):
-            positions, valid = _positions(window, x.shape[axis])
-            require(valid.any(1).all(), "a window holds only padding")
-            if window.extent > window.kernel:  # a tap in the padding repeats another tap of its window instead
-                positions = np.where(valid, positions, positions[np.arange(len(valid)), valid.argmax(1)][:, None])
-                taps = [moves.take(layers, x, axis, tap) for tap in positions.T]
-                x = functools.reduce(lambda a, b: combine(layers, "Max", a, b), taps)
+            require(window.positions(x.shape[axis])[1].any(1).all(), "a window holds only padding")
+            if window.extent > window.kernel:
+                x = max_of_taps(layers, x, axis, window)
                 del windows[axis]
-        return _pooled(layers, x, windows, "max")
+        return self.pooled(layers, x, windows, "max")
 
 
-class AveragePool(Lowering):
+class AveragePool(_Pool):
     """An AveragePool with explicit padding, else a depthwise Conv and each window's own divisor"""
 
     def generate(self) -> Iterator[Case]:
@@ -90,7 +91,6 @@ class AveragePool(Lowering):
             yield Case([(1, 3, 20, 20)], kernel_shape=[11, 9], pads=[5, 4, 5, 4], **options)
             yield Case([(2, 3, 21)], kernel_shape=[4], strides=[3], auto_pad="SAME_UPPER", **options)
         yield Case([(1, 3, 48, 40)], kernel_shape=[24, 20], strides=[24, 20])
-        yield Case([(1, 2, 4, 5, 6)], kernel_shape=[2, 3, 2], strides=[2, 1, 2])
         yield Case([(1, 2, 9, 9)], kernel_shape=[3, 2], dilations=[2, 3]).at_opset(19)
         disputed = Case([(1, 2, 7)], kernel_shape=[2], dilations=[2], strides=[3], ceil_mode=1, count_include_pad=1)
         yield disputed.at_opset(19).declined("ceil_mode")
@@ -101,7 +101,7 @@ class AveragePool(Lowering):
         declared = dict(enumerate(windows_of(node, node["kernel_shape"]), 2))
         shares = np.ones((1,) * len(x.shape))  # of each window, how much counts
         for axis, window in windows.items():
-            positions, counted = _positions(window, x.shape[axis])
+            positions, counted = window.positions(x.shape[axis])
             if node["count_include_pad"]:
                 counted = positions < x.shape[axis] + declared[axis].after
                 is_settled = counted.all() or all(each.dilation == 1 for each in windows.values())
@@ -109,7 +109,7 @@ class AveragePool(Lowering):
             require(counted.any(1).all(), "a window holds only padding")
             shares = shares * counted.mean(1).reshape(-1, *[1] * (len(x.shape) - axis - 1))
         if (shares == 1).all():
-            return _pooled(layers, x, windows, "mean")
+            return self.pooled(layers, x, windows, "mean")
         if layers.limits.pool_excludes_padding and all(_is_small(layers, window) for window in windows.values()):
             for axis, window in windows.items() if node["count_include_pad"] else ():
                 # Padding that counts becomes data, which leaves uncounted only what `ceil_mode` adds.
@@ -118,8 +118,8 @@ class AveragePool(Lowering):
                     moves.pad(layers, x, axis, window.before, after),
                     window.padded(0, window.after - after),
                 )
-            return _pooled(layers, x, windows, "mean of the data")
-        return combine(layers, "Mul", _pooled(layers, x, windows, "mean"), 1 / shares)
+            return self.pooled(layers, x, windows, "mean of the data")
+        return combine(layers, "Mul", self.pooled(layers, x, windows, "mean"), 1 / shares)
 
 
 def _windows(node: Node) -> dict[int, Window]:
@@ -136,11 +136,12 @@ def _windows(node: Node) -> dict[int, Window]:
     return windows
 
 
-def _positions(window: Window, length: int) -> tuple[Array, Array]:
-    """For each output and tap, where it reads, and whether that is inside the input."""
-    starts = np.arange(window.outputs(length)) * window.stride - window.before
-    positions = np.add.outer(starts, np.arange(window.kernel) * window.dilation)
-    return positions, (positions >= 0) & (positions < length)
+def max_of_taps(layers: Layers, x: Value, axis: int, window: Window) -> Value:
+    """A tap in the padding repeats another tap of its window instead."""
+    positions, valid = window.positions(x.shape[axis])
+    positions = np.where(valid, positions, positions[np.arange(len(valid)), valid.argmax(1)][:, None])
+    taps = [moves.take(layers, x, axis, tap) for tap in positions.T]
+    return functools.reduce(lambda a, b: combine(layers, "Max", a, b), taps)
 
 
 def _is_small(layers: Layers, window: Window) -> bool:
@@ -148,7 +149,7 @@ def _is_small(layers: Layers, window: Window) -> bool:
     return fits and window.dilation == 1 and max(window.before, window.after) < window.kernel
 
 
-def _pooled(layers: Layers, x: Value, windows: Windows, kind: str) -> Value:
+def pooled(layers: Layers, x: Value, windows: Windows, kind: str) -> Value:
     """Pools are separable, so any number of axes can go two at a time."""
 
     def of_view(view: View, own: Windows) -> View:

@@ -7,7 +7,7 @@ import numpy as np
 from operators.base import Array, Case, Input, Node, Tensor, floats, ints
 from operators.decompositions.resampling import Filter, axis_filters
 from operators.ir.window import Window, along
-from operators.lowerings.lowering import Lowering
+from operators.lowerings.lowering import Windowed
 from operators.views import moves, stored
 from operators.views.convolve import convolve
 from operators.views.frame import frame_for
@@ -23,7 +23,7 @@ _LARGEST_BLOCK = 1 << 22  # of a matrix that is built whole, before its bands ar
 _TILE = 2048  # outputs
 
 
-class Resize(Lowering):
+class Resize(Windowed):
     """Resize by whole scales, smoothed by a depthwise Conv past 4; else a Gather or a 1x1 Conv along each axis"""
 
     def generate(self) -> Iterator[Case]:
@@ -69,7 +69,7 @@ def resampled(layers: Layers, x: Value, axis: int, each: Filter) -> Value:
             layers.require_finite()
             window = {axis: Window(stride, stride)}
             return tiled(layers, x, window, lambda view, own: _smoothed(layers, view, axis, first, own[axis]))
-    return _by_matrix(layers, x, axis, each)
+    return by_matrix(layers, x, axis, each)
 
 
 def _agree(one: Filter, other: Filter, tolerance: float) -> bool:
@@ -78,7 +78,7 @@ def _agree(one: Filter, other: Filter, tolerance: float) -> bool:
     return all(np.allclose(one.apply(probe), other.apply(probe), rtol=0, atol=2 * tolerance) for probe in probes)
 
 
-def _by_matrix(layers: Layers, x: Value, axis: int, each: Filter) -> Value:
+def by_matrix(layers: Layers, x: Value, axis: int, each: Filter) -> Value:
     layers.require_finite()
     outputs = len(each.taps)
     if outputs * each.inputs <= _LARGEST_BLOCK:

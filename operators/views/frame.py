@@ -136,6 +136,11 @@ def _entering(layers: Layers, view: View, whole: Mapping[int, int]) -> Present:
         homes = {C: C, H: H, W: W}
         batch = batch and (shape[N] if shape[N] <= layers.limits.batch else batch)
     present: Present = [[(size, homes.get(axis), 0) for size, _ in own] for axis, own in enumerate(view.layout.axes)]
+    if len(shape) == 5 and layers.entry.channel_axes.get(shape) == channel == 1:  # planes, side by side on C
+        depth = shortest_of_volume(shape)
+        across = [axis for axis in (2, 3, 4) if axis != depth]
+        for axis, home in zip((depth, *across), (C, H, W), strict=True):
+            present[axis] = [(size, home, -1) for size, _, _ in present[axis]]
     if batch and batch > 1 and len(shape) > 1 and channel != 0 and shape[0] > 1:
         first = present[0][0][0]
         if shape[0] == batch:
@@ -143,6 +148,11 @@ def _entering(layers: Layers, view: View, whole: Mapping[int, int]) -> Present:
         elif first % batch == 0:
             present[0][:1] = [(batch, N, 0), *([(first // batch, None, 0)] if first > batch else [])]
     return present
+
+
+def shortest_of_volume(shape: Shape) -> int:
+    """The spatial axis that cuts a volume into the fewest planes."""
+    return 2 + int(np.argmin(shape[2:]))
 
 
 def _allocate(size: int, used: list[int], homes: Sequence[int], limit: int) -> list[Slot]:
