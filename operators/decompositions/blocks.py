@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -53,9 +53,8 @@ def _assembled(b: Builder, region: Block, writes: Sequence[Write]) -> Tensor:
         return sum(part.start in own[axis] for own, _ in writes[1:] for part in parts), -len(parts)
 
     axis = min((axis for axis in range(len(region)) if len(stretches(axis)) > 1), key=splits)
-    return b.concat(
-        [_assembled(b, (*region[:axis], part, *region[axis + 1 :]), writes) for part in stretches(axis)], axis
-    )
+    parts = [(*region[:axis], stretch, *region[axis + 1 :]) for stretch in stretches(axis)]
+    return b.concat([_assembled(b, part, writes) for part in parts], axis)
 
 
 def _overlap(first: range, second: range) -> range:
@@ -82,15 +81,16 @@ class BlockWrites(Decomposition):
         yield Case([volume, block, (1, 2, 1, 5, 4)])
         yield Case([weights(*volume), block, (1, 2, 1, 5, 4)])
         yield Case([(2, 3, 4, 5), _grid([1], [1, 2]).reshape(2, 2), (2, 4, 5)])
-        text = """(float[1,4,3,5,6] v, int64[1,2,1,5,4,5] i, int64[1,4,2,5,3,5] j, float[1,2,1,5,4] p, float[1,4,2,5,3] q)
-            => (float[1,4,3,5,6] y) { first = ScatterND(v, i, p)  y = ScatterND(first, j, q) }"""
+        text = """(float[1,4,3,5,6] v, int64[1,2,1,5,4,5] i, int64[1,4,2,5,3,5] j,
+            float[1,2,1,5,4] p, float[1,4,2,5,3] q) => (float[1,4,3,5,6] y) {
+            first = ScatterND(v, i, p)  y = ScatterND(first, j, q) }"""
         overlapping = _grid([0], range(4), [1, 2], range(5), range(3))
         for data in (volume, np.zeros(volume, np.float32)):
             yield Case.graph(text, data, block, overlapping, (1, 2, 1, 5, 4), (1, 4, 2, 5, 3))
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         data = real(node.inputs[0])
-        blocks, updates = (node["blocks"], node.inputs[1:]) if node.op == FILL else ([block_of(node)], node.inputs[2:])
-        whole = tuple(map(range, data.dims))
+        blocks: Any = node.get("blocks") or [block_of(node)]
+        whole, updates = tuple(map(range, data.dims)), node.inputs[-len(blocks) :]
         writes = [(block, b.reshape(x, [*map(len, block)])) for block, x in zip(blocks, updates, strict=True)]
         return _assembled(b, whole, [(whole, data), *writes])
