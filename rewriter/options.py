@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from os import PathLike
@@ -30,10 +31,19 @@ class Options:
     skip: Sequence[str] = ()
     operators: Sequence[StrPath | type] = ()
     load_inputs: StrPath | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None
+    mean: Sequence[float] = ()
+    std: Sequence[float] = ()
+    bgr: bool = False
+    resize: str | None = None
     dla_io: bool = False
     fp16: bool = False
     int8: bool = False
     calib: StrPath | None = None
+    tune: bool = False
+    max_error: float | None = None
+    keep_fp16: Sequence[str] = ()
+    qdq: bool = False
+    save_emulation: StrPath | None = None
     strict: bool = False
     verify: bool = True
     backends: Sequence[str] = ()
@@ -54,7 +64,10 @@ class Options:
     def _with_implied(self) -> Options:
         if self.backends and not self.verify:
             raise InputError("--backend says where to compare, and --no-verify says not to. Give only one.")
-        return replace(self, int8=self.int8 or self.calib is not None)
+        if self.max_error is not None and not 0 < self.max_error < math.inf:
+            raise InputError(f"--max-error {self.max_error} is no limit: give a share above 0, such as 0.1.")
+        for_int8 = self.calib, self.tune, self.max_error, self.keep_fp16, self.qdq, self.save_emulation
+        return replace(self, int8=self.int8 or any(for_int8))
 
     @property
     def lifts_budget(self) -> bool:

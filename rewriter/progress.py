@@ -2,4 +2,7 @@
 
 import logging
 
-progress = logging.getLogger("rewriter").info
+
+def progress(step: str, share: float | None = None) -> None:
+    """`share` is how much of a long step is done."""
+    logging.getLogger("rewriter").info(step, extra={"share": share})

@@ -19,6 +19,7 @@ from rewriter.cli.status import status_line
 @options.policy_options
 @options.operators
 @options.load_inputs
+@options.picture_options
 @options.build
 @options.report
 @click.pass_obj

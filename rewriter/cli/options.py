@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from rewriter.cli.groups import CHECKS, MODEL, REWRITES, SAMPLES, SPEED, TARGET, option
+from rewriter.errors import InputError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -19,6 +20,13 @@ def _parse_shapes(_context: click.Context, _parameter: click.Parameter, texts: t
     from rewriter.model.shapes import parse_input_shapes
 
     return parse_input_shapes(texts)
+
+
+def _parse_numbers(_context: click.Context, parameter: click.Parameter, text: str | None) -> object:
+    try:
+        return () if text is None else tuple(float(word) for word in text.strip("[]() ").split(","))
+    except ValueError:
+        raise InputError(f"--{parameter.name} {text}: give one number, or three with commas between.") from None
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -63,7 +71,18 @@ load_inputs = option(
     "--load-inputs",
     type=PATH,
     metavar="FILE",
-    help="Real inputs: .npz, .npy, a folder of them, or Polygraphy's JSON.",
+    help="Real inputs: .npz, .npy, Polygraphy's JSON, or a folder of those or of pictures.",
+)
+picture_options = together(
+    option(SAMPLES, "--mean", metavar="R,G,B", callback=_parse_numbers, help="Taken from pixels in 0..1. Default: 0."),
+    option(SAMPLES, "--std", metavar="R,G,B", callback=_parse_numbers, help="What then divides them. Default: 1."),
+    option(SAMPLES, "--bgr", is_flag=True, help="The model takes blue first, as do --mean and --std then."),
+    option(
+        SAMPLES,
+        "--resize",
+        type=click.Choice(["stretch", "crop", "letterbox"]),
+        help="How a picture gets the model's size. Default: stretch.",
+    ),
 )
 backend = option(
     CHECKS,

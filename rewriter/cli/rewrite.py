@@ -23,12 +23,22 @@ from rewriter.errors import CheckError
 @options.policy_options
 @options.operators
 @options.load_inputs
+@options.picture_options
 @option(
     APPLICATION, "--dla-io", is_flag=True, help="Change inputs and outputs to the tensors that DLA reads and writes."
 )
 @option(PRECISION, "--fp16", is_flag=True, help="Write a float16 graph, which TensorRT 11 needs for DLA.")
 @option(PRECISION, "--int8", is_flag=True, help="Also write OUT.cache, an INT8 calibration cache.")
 @option(PRECISION, "--calib", type=options.PATH, metavar="FILE", help="For --int8: start from this calibration cache.")
+@option(PRECISION, "--tune", is_flag=True, help="For --int8: change the weights so that they make up for the rounding.")
+@option(PRECISION, "--max-error", type=float, metavar="X", help="For --int8: keep layers in FP16 until the error is X.")
+@option(PRECISION, "--keep-fp16", metavar="NODE", multiple=True, help="For --int8: keep this node in FP16. Repeatable.")
+@option(
+    PRECISION, "--qdq", is_flag=True, help="For --int8: write Q/DQ nodes, for TensorRT 11 or the GPU, and no cache."
+)
+@option(
+    PRECISION, "--save-emulation", type=options.PATH, metavar="FILE.onnx", help="For --int8: write the emulated model."
+)
 @option(CHECKS, "--strict", is_flag=True, help="Fail if a layer is left on the GPU, or the result was not verified.")
 @options.backend
 @options.build

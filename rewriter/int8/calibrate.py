@@ -1,7 +1,7 @@
 """Gives each tensor of a rewritten model a scale, or a reason to have none."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ from operators.ir import Graph, Tensor, bounds
 from operators.ir.fp16 import FP16_MAX
 from rewriter.int8 import FUSE, STEPS, derive, precision
 from rewriter.int8.values import activations
-from rewriter.results.deployment import KeptInHalf
+from rewriter.results.int8 import KeptInHalf
 from rewriter.targets.placement import Placement
 from rewriter.targets.version import Version
 
@@ -20,7 +20,13 @@ _UNMEASURED = "it is empty, or behind a plugin that the CPU cannot run"
 UNBOUNDED = "it holds values that are not finite in FP16"
 _UNNAMEABLE = "a cache cannot hold its name"
 
-Measure = Callable[[Iterable[str]], Mapping[str, tuple[float, float]]]
+
+@dataclass(frozen=True)
+class Constraints:
+    placement: Placement | None  # None for the GPU
+    version: Version
+    in_half: Mapping[Tensor, str]  # the tensors that are to have no scale, and why
+    tied: Sequence[tuple[Tensor, Tensor]] = ()  # those that are to have the same
 
 
 @dataclass(frozen=True)
@@ -34,35 +40,36 @@ class Scales:
 
 def calibrate(
     graph: Graph,
-    placement: Placement,
+    constraints: Constraints,
     given: Mapping[Tensor, float],
     moved: Mapping[Tensor, float],
-    measure: Measure | None,
-    version: Version,
+    seen: Mapping[Tensor, tuple[float, float]] | None,
 ) -> Scales:
-    """`given` and `moved` hold amaxes: of tensors that kept their name, and of those found in another layout."""
+    """`given` and `moved` hold amaxes: of tensors that kept their name, and of those found in another layout.
+
+    `seen` has the ranges that were chosen on samples, if there are any.
+    """
     tensors = activations(graph)
     for node in graph.nodes:  # layers that a rewrite made last have no bounds yet
         bounds.propagate(node)
     fused = _fused(graph, given)
-    if version < FUSES_SINCE:
+    if constraints.version < FUSES_SINCE:
         given, fused = {tensor: amax for tensor, amax in given.items() if tensor not in fused}, set()
     known = derive.exactly(graph, {tensor: amax for tensor, amax in {**moved, **given}.items() if tensor not in fused})
-    missing = {tensor.name: tensor for tensor in tensors if tensor not in known and tensor not in fused}
-    ranges = {missing[name]: span for name, span in (measure(missing) if measure else {}).items()}
+    ranges = {x: seen[x] for x in tensors if seen and x in seen and x not in known and x not in fused}
     measured = {tensor: max(-low, high) for tensor, (low, high) in ranges.items()}
-    amaxes = known | measured if measure else derive.by_bounds(graph, known)
+    amaxes = known | measured if seen is not None else derive.by_bounds(graph, known)
     amaxes = derive.without_lost_negatives(graph, amaxes, {tensor: high for tensor, (_, high) in ranges.items()})
 
     followers = {x: y for x, y in derive.rectified(graph).items() if x not in given}
-    reasons = precision.kept_in_half(graph, placement)
+    reasons = {**constraints.in_half, **precision.kept_in_half(graph, constraints.placement)}
     for tensor in tensors:
         if not tensor.name.isprintable():
             reasons[tensor] = _UNNAMEABLE
         elif tensor not in fused and not amaxes.get(tensor, np.inf) <= FP16_MAX:
-            reasons.setdefault(tensor, UNBOUNDED if tensor in amaxes else _UNMEASURED if measure else _UNKNOWN)
+            reasons.setdefault(tensor, UNBOUNDED if tensor in amaxes else _UNKNOWN if seen is None else _UNMEASURED)
     usable = {tensor: amaxes[tensor] for tensor in tensors if tensor not in reasons and tensor not in fused}
-    shared = precision.share_scales(graph, placement, usable, followers)
+    shared = precision.share_scales(graph, constraints.placement, usable, followers, constraints.tied)
     reasons |= {tensor: precision.TOO_NARROW for tensor in usable if tensor not in shared}
 
     # A tensor that was always 0 can have any scale.

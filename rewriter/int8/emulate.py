@@ -1,7 +1,8 @@
 """What INT8 costs in accuracy, by rounding tensors and weights on the CPU."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from onnx import ModelProto, NodeProto
@@ -11,9 +12,10 @@ from rewriter.int8 import FUSE, STEPS
 from rewriter.int8.derive import rectified, rectified_terms
 from rewriter.int8.values import activations, read_values
 from rewriter.model.file import ModelFile
-from rewriter.results.deployment import LayerError, OutputError
-from rewriter.runtime import rounding
-from rewriter.runtime.feeds import Feed, Outputs, arrays, is_float
+from rewriter.results.int8 import LayerError
+from rewriter.runtime import probe, rounding
+from rewriter.runtime.feeds import Feed, arrays
+from rewriter.runtime.runnable import behind_plugins
 from rewriter.runtime.runners import open_runner
 from rewriter.verify.pair import Pair
 from rewriter.verify.tolerance import Tolerance, int8_tolerance, relative_rms
@@ -21,21 +23,25 @@ from rewriter.verify.tolerance import Tolerance, int8_tolerance, relative_rms
 _WORST_LAYERS = 5
 _OUTPUT_CHANNELS = {"Conv": 0, "ConvTranspose": 1}  # the axis of the weights that has a scale for each index
 
-Run = Callable[[Feed], Outputs]
 
+def in_int8(
+    file: ModelFile, scales: Mapping[str, float], layers: Collection[str] | None = None, *, half: bool = True
+) -> ModelFile:
+    """The model with each tensor rounded to its scale, and the weights of the `layers`, named by their results.
 
-def in_int8(file: ModelFile, scales: Mapping[str, float]) -> ModelFile:
-    """The model with each tensor rounded to its scale, or to FP16 if it has none, and its weights likewise."""
+    By default those are the layers between two scales. With `half`, all else is rounded to FP16.
+    """
 
     def activation(name: str, source: str, target: str) -> list[NodeProto]:
         if name not in scales:
-            return rounding.half_activation(name, source, target)
+            return rounding.half_activation(name, source, target) if half else []
         steps = ("Div", scales[name]), ("Round",), ("Clip", -STEPS - 1, STEPS), ("Mul", scales[name])
         return rounding.chain(source, target, *steps)
 
     def weight(node: NodeProto, index: int, values: Array) -> Array:
-        if index != 1 or node.op_type not in _OUTPUT_CHANNELS or not {node.input[0], node.output[0]} <= scales.keys():
-            return rounding.half_weight(node, index, values)
+        is_narrow = {node.input[0], node.output[0]} <= scales.keys() if layers is None else node.output[0] in layers
+        if index != 1 or node.op_type not in _OUTPUT_CHANNELS or not is_narrow:
+            return rounding.half_weight(node, index, values) if half else values
         others = tuple(axis for axis in range(values.ndim) if axis != _OUTPUT_CHANNELS[node.op_type])
         step = np.maximum(np.abs(values).max(others, keepdims=True) / STEPS, np.finfo(np.float32).tiny)
         return np.asarray(np.rint(values / step) * step)
@@ -43,29 +49,23 @@ def in_int8(file: ModelFile, scales: Mapping[str, float]) -> ModelFile:
     return rounding.stored(file, activation, weight)
 
 
-def output_errors(exact: Run, rounded: Run, source: Run | None, feeds: Sequence[Feed]) -> tuple[OutputError, ...]:
-    """Each float output's error, as the root mean square over the samples."""
-    errors: dict[str, list[list[float]]] = {}
-    for feed in feeds:
-        want, *others = (arrays(run(feed)) for run in (exact, rounded, source) if run)
-        for name in filter(lambda name: is_float(want[name]), want):
-            errors.setdefault(name, []).append([relative_rms(want[name], got[name]) for got in others])
-    means = {name: np.sqrt(np.mean(np.square(rows), axis=0)).tolist() for name, rows in errors.items()}
-    return tuple(
-        OutputError(name=name, error=mean[0], source_error=mean[1] if source else None) for name, mean in means.items()
-    )
+def widened(file: ModelFile) -> ModelFile:
+    """The model in float32, with nothing rounded."""
+    return rounding.stored(file, lambda *_: [])
 
 
 def worst_layers(
     graph: Graph, scales: Mapping[str, float], exact: ModelFile, rounded: ModelFile, feed: Feed
 ) -> tuple[LayerError, ...]:
     """Of the layers that round to INT8. A slice's error differs from the whole's only by what it selects."""
-    tensors = activations(graph)
+    beyond = behind_plugins(probe.inlined(exact))
+    tensors = [x for x in activations(graph) if x.name not in beyond]
     pairs = zip(read_values(exact, feed, tensors), read_values(rounded, rounding.widen(feed), tensors), strict=True)
     errors = {tensor: relative_rms(want, got) for tensor, (want, got) in zip(tensors, pairs, strict=True)}
     # Saturating where a Relu cuts off anyway is no error.
+    errors = {x: error for x, error in errors.items() if error < math.inf}  # behind a selection, shapes may differ
     results = {term: result for term, (_, result) in rectified_terms(graph).items()} | rectified(graph)
-    errors |= {x: min(errors[x], errors[result]) for x, result in results.items() if x in errors}
+    errors |= {x: min(errors[x], errors[result]) for x, result in results.items() if x in errors and result in errors}
     added = {
         node.label: max(errors.get(y, 0) for y in node.outputs) - max((errors.get(x, 0) for x in node.reads), default=0)
         for node in graph.nodes

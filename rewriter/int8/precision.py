@@ -3,7 +3,7 @@
 TensorRT runs a layer in FP16 if a tensor that it reads or writes has no scale, so a cache can say both.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from operators.ir import Graph, Node, Tensor
 from operators.ir.kinds import ELEMENTWISE, REARRANGES
@@ -24,7 +24,7 @@ _ON_GPU = "between layers on the GPU"
 TOO_NARROW = f"DLA would have it share a scale over {WIDEST_SHARE} times its own"
 
 
-def kept_in_half(graph: Graph, placement: Placement) -> dict[Tensor, str]:
+def kept_in_half(graph: Graph, placement: Placement | None) -> dict[Tensor, str]:
     """The tensors that INT8 would ruin, whatever their range, and why."""
     consumers = graph.consumers()
     inexact = Registry().approximate.keys()
@@ -38,9 +38,9 @@ def kept_in_half(graph: Graph, placement: Placement) -> dict[Tensor, str]:
             readers = consumers.get(tensor, [])
             if readers and approximates(node) and all(approximates(each) == approximates(node) for each in readers):
                 reasons[tensor] = _APPROXIMATE
-            elif readers and all(placement.device[each] == "gpu" for each in (node, *readers)):
+            elif placement and readers and all(placement.device[each] == "gpu" for each in (node, *readers)):
                 reasons[tensor] = _ON_GPU
-        if node.is_op("Softmax") and placement.device[node] == "dla":
+        if node.is_op("Softmax") and placement and placement.device[node] == "dla":
             reasons |= dict.fromkeys((node.inputs[0], node.outputs[0]), _SOFTMAX)
     return dict.fromkeys(_decoding(graph, consumers), _DECODING) | reasons
 
@@ -50,13 +50,19 @@ def timed(graph: Graph, placement: Placement, target: DlaTarget, in_half: Collec
     return estimate(graph, placement, target.speed, kept_in_half(graph, placement) if in_half is None else in_half)
 
 
-def _decoding(graph: Graph, consumers: Mapping[Tensor, list[Node]]) -> Iterator[Tensor]:
-    """The tensors of each part behind the learned layers that computes with constants, such as anchors and strides."""
-    tail: set[Node] = set()
+def tail_of(graph: Graph) -> set[Node]:
+    """The nodes that no learned layer follows."""
+    consumers, tail = graph.consumers(), set[Node]()
     for node in reversed(graph.nodes):
         if not is_learned(node) and all(user in tail for y in node.writes for user in consumers.get(y, ())):
             tail.add(node)
-    if len(tail) == len(graph.nodes):
+    return tail
+
+
+def _decoding(graph: Graph, consumers: Mapping[Tensor, list[Node]]) -> Iterator[Tensor]:
+    """The tensors of each part behind the learned layers that computes with constants, such as anchors and strides."""
+    tail = tail_of(graph) - _biases(graph)
+    if not any(map(is_learned, graph.nodes)):
         return
     groups = Groups[Tensor]()
     private = {node: [*node.writes, *(x for x in node.reads if tail.issuperset(consumers[x]))] for node in tail}
@@ -70,18 +76,34 @@ def _decoding(graph: Graph, consumers: Mapping[Tensor, list[Node]]) -> Iterator[
     yield from (tensor for tensor in groups.members() if groups.leader(tensor) in decodes)
 
 
+def _biases(graph: Graph) -> set[Node]:
+    """The nodes that only finish a learned layer, by adding a constant to each channel of its result."""
+    results, found = {node.outputs[0]: node for node in graph.nodes if is_learned(node)}, set()
+    for node in graph.nodes:
+        if (node.origin.op if node.origin else node.op) == "Add" and not results.keys().isdisjoint(node.inputs):
+            constants = [x for x in node.reads if x.is_constant]
+            found.update(
+                [node] * (len(constants) == len(node.reads) - 1 and all(max((1, *x.dims)) == x.size for x in constants))
+            )
+    return found
+
+
 def share_scales(
-    graph: Graph, placement: Placement, amaxes: Mapping[Tensor, float], followers: Mapping[Tensor, Tensor]
+    graph: Graph,
+    placement: Placement | None,
+    amaxes: Mapping[Tensor, float],
+    followers: Mapping[Tensor, Tensor],
+    pairs: Sequence[tuple[Tensor, Tensor]],
 ) -> Amaxes:
     """Raises each amax to the largest that it must equal. A tensor that would lose too much by that is left out.
 
-    Each of `followers` takes the amax of the tensor that it maps to.
+    Each of `followers` takes the amax of the tensor that it maps to. The two of each of `pairs` end up alike.
     """
     own = {tensor: amaxes.get(followers.get(tensor, tensor), amax) for tensor, amax in amaxes.items()}
     spans = {tensor: (amax or float("inf"), amax) for tensor, amax in own.items()}  # a group's, at its leader
     groups = Groups[Tensor]()
-    for node in graph.nodes:
-        tied = [tensor for tensor in dict.fromkeys(_tied(node, placement, followers)) if tensor in own]
+    for tensors in (*pairs, *(_tied(node, placement, followers) for node in graph.nodes)):
+        tied = [tensor for tensor in dict.fromkeys(tensors) if tensor in own]
         if not tied:
             continue
         high = max(spans[groups.leader(tensor)][1] for tensor in tied)
@@ -91,13 +113,14 @@ def share_scales(
                 del own[tensor], lows[tensor]
         if lows:
             spans[groups.join(list(lows))] = min(lows.values()), high
-    return {tensor: spans[groups.leader(tensor)][1] for tensor in own}
+    halved = {tensor for pair in pairs if not all(x in own for x in pair) for tensor in pair}
+    return {tensor: spans[groups.leader(tensor)][1] for tensor in own if tensor not in halved}
 
 
-def _tied(node: Node, placement: Placement, followers: Mapping[Tensor, Tensor]) -> Iterable[Tensor]:
+def _tied(node: Node, placement: Placement | None, followers: Mapping[Tensor, Tensor]) -> Iterable[Tensor]:
     if node.is_op(*REARRANGES) or (node.inputs and followers.get(node.inputs[0]) is node.outputs[0]):
         return node.inputs[0], node.outputs[0]
-    if placement.device[node] == "gpu":
+    if placement is None or placement.device[node] == "gpu":
         return ()
     if node.is_op("MaxPool", "AveragePool", "Concat"):
         return *node.inputs, node.outputs[0]

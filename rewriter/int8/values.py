@@ -11,7 +11,7 @@ from rewriter.runtime import probe
 from rewriter.runtime.feeds import Feed
 from rewriter.runtime.runners import open_runner
 
-_VALUES_AT_ONCE = 1 << 25
+_VALUES_AT_ONCE = 1 << 26
 _SAME = 1e-4  # relative; a rewrite changes a tensor's statistics by less
 _SAME_IN_HALF = 2e-3
 
@@ -22,17 +22,23 @@ def activations(graph: Graph) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.dtype in FLOATS]
 
 
-def read_values(file: ModelFile, feed: Feed, tensors: Sequence[Tensor]) -> Iterator[Array]:
-    """The tensors' values, in order. The model runs once for each group that is held in memory."""
-    groups: list[list[str]] = [[]]
+def in_groups(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """As many in each as can be held in memory."""
+    groups: list[list[Tensor]] = [[]]
     held = 0
     for tensor in tensors:
         if held > _VALUES_AT_ONCE:
             groups.append([])
             held = 0
-        groups[-1].append(tensor.name)
+        groups[-1].append(tensor)
         held += tensor.size if tensor.is_static else 0
-    for names in groups:
+    return groups
+
+
+def read_values(file: ModelFile, feed: Feed, tensors: Sequence[Tensor]) -> Iterator[Array]:
+    """The tensors' values, in order. The model runs once for each group that is held in memory."""
+    for group in in_groups(tensors):
+        names = [tensor.name for tensor in group]
         computed = [name for name in names if name not in feed]
         values = {**feed, **(open_runner(probe.cut(file, computed)).infer(feed) if computed else {})}
         yield from (values[name] for name in names)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from operators.ir import Graph, Tensor
@@ -14,12 +14,11 @@ from rewriter.deploy.dla_io import Cut, cut_edges
 from rewriter.deploy.half import to_half
 from rewriter.deploy.moves import IoMap
 from rewriter.errors import InputError
-from rewriter.int8.averages import averages_as_convs
 from rewriter.model.file import Model, ModelFile
 from rewriter.model.names import assign_names
 from rewriter.options import Options
 from rewriter.phrases import counted, sample
-from rewriter.results.deployment import Calibration, Interface
+from rewriter.results.deployment import Interface
 from rewriter.targets import engine_spec, memory
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.engine_spec import STRONGLY_TYPED_SINCE, EngineSpec
@@ -28,16 +27,17 @@ from rewriter.targets.select import Target
 from rewriter.trtexec import command
 
 if TYPE_CHECKING:
-    from rewriter.int8.step import Int8
+    from rewriter.int8.step import Int8, Quantised
     from rewriter.runtime.feeds import Feed
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finished:
+    model: ModelFile  # as it is written: under --tune and --qdq, no longer the one that is verified
     engine: EngineSpec
     notices: tuple[str, ...]
     dla_io: Interface | None = None
-    int8: Calibration | None = None
+    int8: Quantised | None = None
     set_device_type: tuple[str, ...] = ()  # layers that are better on the GPU, and that trtexec cannot pin
 
 
@@ -45,15 +45,8 @@ class Board:
     """Call `before_rewrite`, `after_rewrite` and `finish`, in this order."""
 
     def __init__(self, target: Target, options: Options) -> None:
-        dla_io, int8 = options.dla_io, options.int8
-        if not isinstance(target, DlaTarget) and (dla_io or int8):
-            option = "--dla-io" if dla_io else "--int8"
-            raise InputError(f"{option} is for DLA. Drop it, or give --target dla-orin or dla-xavier.")
-        if int8 and target.version >= STRONGLY_TYPED_SINCE:
-            raise InputError(
-                f"--int8 writes a calibration cache, which TensorRT {target.version} no longer reads. "
-                "Use --fp16, or TensorRT 10 on the board."
-            )
+        if options.dla_io and not isinstance(target, DlaTarget):
+            raise InputError("--dla-io is for DLA. Drop it, or give --target dla-orin or dla-xavier.")
         self.target, self.options = target, options
         self.io_map: IoMap | None = None
         self._notices: list[str] = []
@@ -61,20 +54,17 @@ class Board:
         self._twins: dict[Tensor, Tensor] = {}
         self._cut: Cut
 
-    def before_rewrite(self, model: Model, has_inputs: bool) -> Model:
-        if not (self.options.int8 and isinstance(self.target, DlaTarget)):
+    def before_rewrite(self, model: Model, feeds: Sequence[Feed]) -> Model:
+        if not self.options.int8:
             return model
         from rewriter.int8.step import Int8
 
-        calib = self.options.calib
-        self._int8 = Int8(model, self.target.limits, None if calib is None else Path(calib), has_inputs)
+        self._int8 = Int8(model, self.target, self.options, feeds)
         return self._int8.model
 
     def after_rewrite(self, model: Model) -> Model:
         """The model as it is written, with its names assigned."""
-        graph = model.graph
-        if self.options.int8 and isinstance(self.target, DlaTarget):
-            graph = averages_as_convs(graph, self.target)
+        graph = self._int8.prepare(model) if self._int8 else model.graph
         graph = self._in_half(graph) if self.options.fp16 else graph
         assign_names(graph)
         if self.options.dla_io and isinstance(self.target, DlaTarget):
@@ -101,47 +91,38 @@ class Board:
 
     def reference(self, original: ModelFile) -> ModelFile:
         """What the result must equal: the original, without its Q/DQ nodes if --int8 removed them."""
-        return self._int8.reference if self._int8 and self._int8.quantised else original
+        return self._int8.given.reference if self._int8 and self._int8.given.quantised else original
 
     def finish(
-        self,
-        result: ModelFile,
-        placement: Placement | None,
-        feeds: Sequence[Feed] | None,
-        output: str | PathLike[str] | None,
+        self, model: Model, result: ModelFile, placement: Placement | None, output: str | PathLike[str] | None
     ) -> Finished:
-        path = PurePath("model.onnx" if output is None else output)
+        """`result` is `model` as a file."""
         graph, target, version = self._cut.graph, self.target, self.target.version
-        if placement is None or not isinstance(target, DlaTarget):
-            engine = engine_spec.for_gpu(graph, version, self.options.fp16)
-            reminder = ["In the command, --shapes has 1 for each open dimension: put in your sizes."]
-            return Finished(engine=engine, notices=(*self._notices, *reminder * bool(engine.shapes)))
-        engine, calibration = engine_spec.for_dla(graph, target, placement), None
+        int8 = None
         if self._int8:
-            cache = command.beside(path, ".cache")
-            calibration = self._int8.calibrate(
-                result,
-                self._cut,
-                placement,
-                feeds,
-                version=version,
-                path=cache if output else None,
-                emulated=self.options.verify,
-            )
-            engine = replace(engine, int8=True, cache=calibration.text)
+            cache = None if output is None else command.beside(PurePath(output), ".cache")
+            int8 = self._int8.quantise(model, result, placement, self._cut.io_map, twins=self._twins, cache_path=cache)
+            self._notices += self._int8.notices
+        written = int8.model if int8 else result
+        if placement is None or not isinstance(target, DlaTarget):
+            engine = _with_scales(engine_spec.for_gpu(graph, version, self.options.fp16), int8)
+            reminder = ["In the command, --shapes has 1 for each open dimension: put in your sizes."]
+            notices = *self._notices, *reminder * bool(engine.shapes)
+            return Finished(model=written, engine=engine, notices=notices, int8=int8)
+        engine = _with_scales(engine_spec.for_dla(graph, target, placement), int8)
         interface = None
         if self.options.dla_io:
-            interface = self._cut.describe(
-                *choose_buffers(graph, placement, target.limits, calibration.scales if calibration else {})
-            )
+            scales = int8.calibration.scales if int8 and not self.options.qdq else {}
+            interface = self._cut.describe(*choose_buffers(graph, placement, target.limits, scales))
             needs_fallback = bool(fallback_reason(graph, placement))
             engine = replace(engine, fallback=needs_fallback, inputs=interface.inputs, outputs=interface.outputs)
         by_api = tuple(map(layer_name, placement.pin_by_api))
         return Finished(
+            model=written,
             engine=engine,
             notices=(*self._dla_notices(target, placement, by_api), *self._notices),
             dla_io=interface,
-            int8=calibration,
+            int8=int8,
             set_device_type=by_api,
         )
 
@@ -158,4 +139,8 @@ class Board:
                 f"Better on the GPU: {counted(len(by_api), 'layer')} ({sample(by_api)}), but {why}. "
                 "Call setDeviceType for those that the JSON report lists in `set_device_type`."
             )
-        return notices + (self._int8.notices if self._int8 else [])
+        return notices
+
+
+def _with_scales(engine: EngineSpec, int8: Quantised | None) -> EngineSpec:
+    return replace(engine, int8=True, cache=int8.calibration.text or None) if int8 else engine

@@ -36,7 +36,7 @@ def verification(plan: Plan, result: ModelFile, done: Finished) -> Comparison:
     progress("Verifying")
     pair, tolerance = plan.pair(result), None
     if done.int8 and set(plan.options.backends) & set(ENGINE_BACKENDS):
-        tolerance = tolerance_of(pair, done.int8.scales, kit_case(plan, result, done).feeds)
+        tolerance = tolerance_of(pair, done.int8.calibration.scales, kit_case(plan, result, done).feeds)
     return verify(
         pair.truth,
         result,
@@ -102,6 +102,9 @@ def judged(report: Report, strict: bool, fallback: str = "") -> Report:
         failures["verification"] = "--strict: the result was not verified in full."
     elif strict and comparison and comparison.fp16_fault and comparison.fp16_fault.severe:
         failures["verification"] = "--strict: in FP16 the result is far worse than the original."
+    if (int8 := report.int8) and int8.max_error and int8.emulation and int8.emulation.error > int8.max_error:
+        best = f"{int8.emulation.error:.3g}, with {int8.fp16_share:.0%} of the work in FP16"
+        failures["accuracy"] = f"--max-error {int8.max_error:g} is out of reach: the best is {best}."
     if report.build and not report.build.built:
         failures["build"] = report.build.summary
     return replace(report, passed=not failures, failures=failures)

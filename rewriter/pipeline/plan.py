@@ -26,7 +26,8 @@ from rewriter.report.findings import Assessment
 from rewriter.results.report import Report
 from rewriter.runtime import probe
 from rewriter.runtime.feeds import Feed
-from rewriter.runtime.inputs import load_inputs
+from rewriter.runtime.inputs import load_inputs, notices_of
+from rewriter.runtime.pictures import Preprocessing
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement
 from rewriter.targets.select import Target, target_of
@@ -78,9 +79,10 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
     )
     only, skip = selection.narrowing(options.only, options.skip, original.proto, prepared.graph, registry)
     shapes = {**options.input_shapes, **{x.name: x.dims for x in prepared.graph.inputs if x.is_static}}
-    feeds = None if options.load_inputs is None else load_inputs(options.load_inputs, original, shapes)
+    pictures = Preprocessing.of(options)
+    feeds = None if options.load_inputs is None else load_inputs(options.load_inputs, original, shapes, pictures)
     before = assess.as_it_is(prepared, target, registry)
-    prepared = board.before_rewrite(prepared, has_inputs=bool(feeds))
+    prepared = board.before_rewrite(prepared, feeds or ())
     observed = evidence.gather(prepared.graph, board.reference(original), feeds or ()) if is_dla else set()
 
     progress("Rewriting")
@@ -112,6 +114,7 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
         approximations=findings.approximations(outcome.graph, registry),
         left=findings.leftovers(after, board.declined(outcome.declined), with_edges=options.dla_io),
         notices=(
+            *notices_of(feeds, pictures),
             *model.notices,
             *notices.of_target(target, model.graph, after),
             *outcome.notices,

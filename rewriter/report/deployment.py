@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from rewriter.phrases import counted
-from rewriter.results.deployment import Buffer, Calibration, Interface
+from rewriter.report import int8
+from rewriter.results.deployment import Buffer, Interface
+from rewriter.results.int8 import Calibration
 
-_MOST_LINES, _MOST_LAYERS, _WIDEST_LINE = 4, 3, 240
-_LARGE_ERROR = 0.1
-_ON_LARGE_ERROR = "That is large: measure the task's accuracy. A tensor that you delete from the cache stays in FP16."
+_MOST_LINES, _WIDEST_LINE = 4, 240
 
 
 def rows(interface: Interface | None, calibration: Calibration | None) -> list[tuple[str, str]]:
     """Each line with its heading."""
-    return [*(_interface(interface) if interface else ()), *(_calibration(calibration) if calibration else ())]
+    return [*(_interface(interface) if interface else ()), *(int8.rows(calibration) if calibration else ())]
 
 
 def _interface(interface: Interface) -> Iterator[tuple[str, str]]:
@@ -38,21 +37,3 @@ def _buffer(buffer: Buffer) -> str:
 
 def _spelled(shape: Sequence[object]) -> str:
     return "x".join(map(str, shape)) or "scalar"
-
-
-def _calibration(calibration: Calibration) -> Iterator[tuple[str, str]]:
-    sources = ", ".join(f"{count:,} {source}" for source, count in calibration.sources.items() if count)
-    where = f" in {calibration.cache}" if calibration.cache else ""
-    widened = f"; {calibration.widened:,} raised to equal a neighbour's" if calibration.widened else ""
-    yield "INT8", f"{counted(len(calibration.scales), 'scale')}{where}{': ' * bool(sources)}{sources}{widened}."
-    if emulation := calibration.emulation:
-        data = counted(emulation.samples, "sample") if emulation.real_inputs else "a made-up input"
-        for output in sorted(emulation.outputs, key=lambda output: -output.error)[:_MOST_LINES]:
-            source = "" if output.source_error is None else f" (the Q/DQ model's: {output.source_error:.2%})"
-            yield "INT8", f"Emulated on {data}, the error of {output.name} is {output.error:.2%} of its spread{source}."
-        if layers := emulation.worst_layers[:_MOST_LAYERS]:
-            yield "INT8", "Most is added by " + ", ".join(f"{each.layer} ({each.added:.1%})" for each in layers) + "."
-        if any(output.error > _LARGE_ERROR for output in emulation.outputs):
-            yield "INT8", _ON_LARGE_ERROR
-    for kept in calibration.fp16:
-        yield "In FP16", f"{counted(len(kept.tensors), 'tensor')}, from {kept.tensors[0]}: {kept.reason}."

@@ -37,6 +37,8 @@ def report_cases(report: Report) -> Iterator[TestCase]:
         yield from comparison_cases(report.verification, report.failures.get("verification"))
     elif report.kind == "rewrite":
         yield TestCase("verification", skipped="turned off by --no-verify")
+    if report.int8 and report.int8.max_error:
+        yield TestCase("accuracy", report.failures.get("accuracy"))
     if report.build:
         yield TestCase("build", report.failures.get("build"))
 

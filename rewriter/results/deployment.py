@@ -1,6 +1,6 @@
 """What the steps for the board add to a report."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 
@@ -38,48 +38,3 @@ class Interface:
     output_moves: tuple[Move, ...]  # from `outputs`, and possibly the original's inputs, to the original's outputs
     input_code: tuple[str, ...]  # the same as lines of NumPy, which fill `dla_inputs` from `inputs`
     output_code: tuple[str, ...]  # these fill `outputs` from `dla_outputs`
-
-
-@dataclass(frozen=True, kw_only=True)
-class KeptInHalf:
-    """Tensors that have no scale, so that the layers which write or read them run in FP16."""
-
-    reason: str
-    tensors: tuple[str, ...]
-    layers: tuple[str, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class OutputError:
-    """Errors are the root mean square of the difference from the float model, over the output's spread."""
-
-    name: str
-    error: float
-    source_error: float | None  # of the Q/DQ model that the scales came from
-
-
-@dataclass(frozen=True, kw_only=True)
-class LayerError:
-    layer: str
-    added: float  # by how much the relative error of its result exceeds that of its operands
-
-
-@dataclass(frozen=True, kw_only=True)
-class Emulation:
-    """What INT8 costs in accuracy, by rounding on the CPU."""
-
-    samples: int
-    real_inputs: bool
-    outputs: tuple[OutputError, ...]
-    worst_layers: tuple[LayerError, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Calibration:
-    cache: str | None  # the file, unless no model is written
-    text: str = field(repr=False, compare=False)
-    scales: dict[str, float] = field(repr=False)
-    sources: dict[str, int]  # how many scales were "given", "derived" and "measured"
-    widened: int  # scales raised to equal a neighbour's
-    fp16: tuple[KeptInHalf, ...]
-    emulation: Emulation | None

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     import onnx_graphsurgeon as gs
     from onnx import ModelProto
 
-    from rewriter.results.deployment import Calibration, Interface
+    from rewriter.results.deployment import Interface
+    from rewriter.results.int8 import Calibration
     from rewriter.results.timing import ByPrecision, Choice, Estimate
     from rewriter.results.verification import Build, Comparison
 
@@ -95,7 +96,7 @@ class Report:
 
     kind: Literal["rewrite", "check"]
     passed: bool
-    failures: dict[str, str]  # by check: "placement", "verification" or "build"
+    failures: dict[str, str]  # by check: "placement", "verification", "accuracy" or "build"
     source: str | None  # None for a ModelProto
     output: str | None  # None unless a model is written
     weights: str | None = None  # the file beside `output` that holds its weights, if they are external

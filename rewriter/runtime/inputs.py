@@ -1,34 +1,46 @@
 """The inputs that models are run on: the user's, or made-up ones."""
 
-import bisect
 import itertools
 import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 from onnx import helper
 
 from operators.ir import Array
+from operators.ir.integers import ceil_div
 from rewriter.errors import InputError
 from rewriter.model.file import ModelFile
-from rewriter.runtime import probe
+from rewriter.phrases import counted, sample
+from rewriter.progress import progress
+from rewriter.runtime import pictures, probe
 from rewriter.runtime.backend import quiet_polygraphy
 from rewriter.runtime.feeds import Feed, InputShapes, InputSource, is_float
 from rewriter.runtime.generation import Generator
+from rewriter.runtime.pictures import PictureInput, Preprocessing
+from rewriter.runtime.samples import LazySamples, files_in
 
 SUFFIXES = (".npz", ".npy", ".json")
+_PLAIN = Preprocessing()
+_MOST_NAMED = 5
 
 
 def generate_inputs(file: ModelFile, seed: int = 0, input_shapes: InputShapes | None = None) -> list[Feed]:
     return Generator(file.proto, seed, input_shapes or {}).samples()
 
 
-def load_inputs(source: InputSource, file: ModelFile, input_shapes: InputShapes | None = None) -> Sequence[Feed]:
+def load_inputs(
+    source: InputSource,
+    file: ModelFile,
+    input_shapes: InputShapes | None = None,
+    preprocessing: Preprocessing = _PLAIN,
+) -> Sequence[Feed]:
     """The samples in a file, a folder of files or memory, checked against the model. One file is held at a time."""
     interface = _Interface(file, input_shapes or {})
     if not isinstance(source, str | os.PathLike):
@@ -40,13 +52,24 @@ def load_inputs(source: InputSource, file: ModelFile, input_shapes: InputShapes 
         except ValueError as error:
             raise InputError(f"cannot use load_inputs: {error}") from error
     path = Path(source)
-    files = [path]
-    if path.is_dir():
-        files = sorted(item for item in path.iterdir() if item.suffix.lower() in SUFFIXES and item.name[0] != ".")
-    samples = _Samples(files, interface)
+    if path.is_dir() or path.suffix.lower() in pictures.SUFFIXES:
+        samples = _in_folder(path, interface, preprocessing)
+    else:
+        feeds = _feeds_in(path, interface)
+        samples = LazySamples([len(feeds)], lambda _: feeds)
     if not samples:
-        raise InputError(f"{path} holds no inputs: give .npz or .npy files, or Polygraphy's JSON")
+        raise InputError(f"{path} holds no inputs: give pictures, .npz or .npy files, or Polygraphy's JSON")
     return samples
+
+
+def notices_of(feeds: Sequence[Feed] | None, preprocessing: Preprocessing) -> list[str]:
+    """What was read and assumed."""
+    said = [feeds.notice] if isinstance(feeds, LazySamples) and feeds.notice else []
+    if feeds and preprocessing != _PLAIN and not isinstance(feeds, _Pictures):
+        said.append(
+            "The arrays of --load-inputs are used as they are: --mean, --std, --bgr and --resize are for pictures."
+        )
+    return said
 
 
 def to_json(feeds: Iterable[Feed]) -> bytes:
@@ -118,35 +141,76 @@ class _Interface:
         raise ValueError(f"{name!r} is {array.dtype}, but the model takes {dtype}: save the values that it is fed")
 
 
-class _Samples(Sequence[Feed]):
-    def __init__(self, files: Sequence[Path], interface: _Interface) -> None:
-        self.files, self.interface = files, interface
-        self.held: tuple[Path, list[Feed]] | None = None
-        self.starts = [0, *itertools.accumulate(len(self.read(path)) for path in files)]
+class _Pictures(LazySamples):
+    """Batches of pictures."""
 
-    def __len__(self) -> int:
-        return self.starts[-1]
 
-    @overload
-    def __getitem__(self, index: int) -> Feed: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Feed]: ...
-    def __getitem__(self, index: int | slice) -> Feed | list[Feed]:
-        if isinstance(index, slice):
-            return [self[i] for i in range(len(self))[index]]
-        index = range(len(self))[index]
-        position = bisect.bisect_right(self.starts, index) - 1
-        return self.read(self.files[position])[index - self.starts[position]]
+def _in_folder(folder: Path, interface: _Interface, preprocessing: Preprocessing) -> LazySamples:
+    """Its arrays, or else its pictures. Beside pictures, an array that does not fit is taken to hold their labels."""
+    files = list(files_in(folder)) if folder.is_dir() else [folder]
+    photos = [path for path in files if path.suffix.lower() in pictures.SUFFIXES]
+    counts: dict[Path, int] = {}
+    misfits: dict[Path, InputError] = {}
+    for path in (path for path in files if path.suffix.lower() in SUFFIXES):
+        try:
+            counts[path] = len(_feeds_in(path, interface))
+        except InputError as error:
+            misfits[path] = error
+    if photos and (not any(counts.values()) or preprocessing != _PLAIN):
+        return _pictures(folder, photos, len(files), interface, preprocessing)
+    # Notes and labels are often JSON, or lie in folders of their own.
+    used = {path.parent for path in counts}
+    for path, misfit in misfits.items():
+        if not counts or (path.suffix.lower() != ".json" and path.parent in used):
+            raise misfit
+    paths, unfit = list(counts), [str(path.relative_to(folder)) for path in misfits]
+    notice = f"Read {counted(len(paths), 'file')} of inputs in {folder}, and skipped {len(files) - len(paths):,}."
+    notice += f" No inputs of this model: {sample(unfit)}." if unfit else ""
+    return LazySamples(list(counts.values()), lambda part: _feeds_in(paths[part], interface), notice)
 
-    def read(self, path: Path) -> list[Feed]:
-        if self.held is None or self.held[0] != path:
-            try:
-                self.held = path, [feed for given in _read(path) for feed in self.interface.feeds(given)]
-            except OSError as error:
-                raise InputError(f"cannot read inputs from {path}: {error.strerror}; check the path") from error
-            except ValueError as error:
-                raise InputError(f"cannot use the inputs in {path}: {error}") from error
-        return self.held[1]
+
+def _pictures(
+    folder: Path, photos: Sequence[Path], files: int, interface: _Interface, preprocessing: Preprocessing
+) -> _Pictures:
+    (name, kind), *others = interface.types.items() or [("", None)]
+    if others or kind is None:
+        raise InputError(f"pictures feed a model with one input, and this has {len(interface.types)}: give .npz files")
+    with _naming(folder):
+        dtype = helper.tensor_dtype_to_np_dtype(probe.tensor_type(kind).elem_type)
+        taker = PictureInput.of(interface.shapes[name] or (), dtype, preprocessing)
+    whole, broken = [], []
+    for index, path in enumerate(photos):
+        progress("Reading pictures", index / len(photos))
+        try:
+            taker.decode(path)
+            whole.append(path)
+        except ValueError:
+            broken.append(str(path))
+    if not whole:
+        raise InputError(f"cannot read {sample(broken)} as a JPEG, PNG or BMP picture: give whole pictures")
+
+    def read(part: int) -> list[Feed]:
+        with _naming(whole[part * taker.batch]):
+            return [{name: taker.read(whole[part * taker.batch :][: taker.batch])}]
+
+    notice = f"Read {counted(len(whole), 'picture')} and skipped {counted(files - len(whole), 'file')}: {taker}."
+    notice += f" Broken: {', '.join(broken[:_MOST_NAMED])}{', ...' * bool(broken[_MOST_NAMED:])}." if broken else ""
+    return _Pictures([1] * ceil_div(len(whole), taker.batch), read, notice)
+
+
+def _feeds_in(path: Path, interface: _Interface) -> list[Feed]:
+    with _naming(path):
+        return [feed for given in _read(path) for feed in interface.feeds(given)]
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read inputs from {path}: {error.strerror}; check the path") from error
+    except ValueError as error:
+        raise InputError(f"cannot use the inputs in {path}: {error}") from error
 
 
 def _read(path: Path) -> list[Mapping[str, Any]]:

@@ -141,7 +141,7 @@ def test_box_decoding_is_kept_in_fp16():
 
 
 def test_a_tensor_that_would_lose_its_bits_by_sharing_is_kept_in_fp16():
-    text = f"({X}) => (float[1,8,6,6] y) {{ a = Conv(x, w)  b = Sigmoid(a)  c = Mul(a, b)  y = Conv(c, w) }}"
+    text = f"({X}) => (float[1,8,6,6] y) {{ a = Conv(x, w)  b = Tanh(a)  c = Mul(a, b)  y = Conv(c, w) }}"
     report = rewrite(model(text, w=20 * weights(8, 8, 1, 1)), int8=True, load_inputs=FEEDS)
     assert list(in_half(report)) == ["b"]
 
@@ -151,7 +151,11 @@ def test_a_tensor_that_would_lose_its_bits_by_sharing_is_kept_in_fp16():
     [
         ({}, "Q/DQ.*--calib.*--load-inputs"),
         ({"trt_version": "11.4.1", "load_inputs": FEEDS}, "no longer reads"),
-        ({"target": "tensorrt", "load_inputs": FEEDS}, "for DLA"),
+        ({"target": "tensorrt", "load_inputs": FEEDS}, "for DLA.*--qdq"),
+        ({"qdq": True, "load_inputs": FEEDS}, "DLA takes no Q/DQ"),
+        ({"tune": True}, "--tune needs real samples"),
+        ({"max_error": 0, "load_inputs": FEEDS}, "no limit"),
+        ({"keep_fp16": "Conv0", "load_inputs": FEEDS}, "nearest are 'Conv_0'"),
     ],
 )
 def test_refusals(options, cause):

@@ -103,9 +103,9 @@ def test_tokens_lie_where_the_chip_is_quicker(target, stored):
 
 
 def test_a_one_hot_conv_takes_the_place_of_many_small_slices():
-    picks = np.concatenate([np.arange(k, k + 4) for k in range(0, 60, 6)])
-    text = "(float[1,64,2,2] x) => (y) { c = Conv(x, w)  r = Relu(c)  y = Gather<axis=1>(r, picks) }"
-    source = model(text, picks=picks, w=(64, 64, 1, 1))
+    picks = np.concatenate([np.arange(k, k + 4) for k in range(0, 30, 6)])
+    text = "(float[1,32,2,2] x) => (y) { c = Conv(x, w)  r = Relu(c)  y = Gather<axis=1>(r, picks) }"
+    source = model(text, picks=picks, w=(32, 32, 1, 1))
     assert Counter(node.op_type for node in rewrite(source).model.graph.node) == {"Relu": 1, "Conv": 2}
 
 

@@ -1,0 +1,61 @@
+"""A float model with its scales: which layers run in INT8, what is written, and what is emulated."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from operators.ir import Node, Tensor
+from operators.ir.graph import FLOATS
+from rewriter.int8 import emulate, explicit, tune
+from rewriter.int8.calibrate import Scales
+from rewriter.model.export import to_proto
+from rewriter.model.file import Model, ModelFile
+from rewriter.runtime.feeds import Feed
+
+
+@dataclass(frozen=True)
+class Scheme:
+    model: Model
+    scales: Scales
+    qdq: bool
+    tuned: int = 0
+
+    def is_narrow(self, node: Node) -> bool:
+        tensors = (x for x in (*node.reads, *node.writes) if x.dtype in FLOATS and not x.is_constant)
+        return all(x.name in self.scales.values for x in tensors)
+
+    @cached_property
+    def narrow(self) -> set[Node]:
+        """The layers whose weights are rounded."""
+        return set(filter(self.is_narrow, explicit.weighted_layers(self.model.graph)))
+
+    @cached_property
+    def steps(self) -> dict[str, float]:
+        """The scales that values are rounded to."""
+        steps = {name: scale for name, scale in self.scales.values.items() if name not in self.scales.fused}
+        if not self.qdq:
+            return steps
+        operands = explicit.quantised_operands(self.model.graph, self.narrow).values()
+        return {x.name: steps[x.name] for x in operands if x.name in steps}
+
+    def written(self) -> ModelFile:
+        return to_proto(explicit.with_qdq(self.model, self.steps, self.narrow) if self.qdq else self.model)
+
+    def emulated(self) -> ModelFile:
+        return emulate.widened(self.written()) if self.qdq else self.rounded(self.written())
+
+    def rounded(self, file: ModelFile) -> ModelFile:
+        """The float model, or a part of it, with its tensors and weights rounded."""
+        return emulate.in_int8(file, self.steps, {node.outputs[0].name for node in self.narrow})
+
+    def rounded_at(self, file: ModelFile, tensors: Collection[Tensor], weights: bool) -> ModelFile:
+        """With only these tensors rounded, and perhaps the weights of the layers that write them."""
+        names = {x.name for x in tensors}
+        layers = names.intersection(node.outputs[0].name for node in self.narrow) if weights else set()
+        return emulate.in_int8(file, {name: self.steps[name] for name in names & self.steps.keys()}, layers, half=False)
+
+    def tuned_on(self, feeds: Sequence[Feed], measured: set[Tensor]) -> Scheme:
+        model, changed = tune.tune(self.model, feeds, self.rounded, self.steps, self.narrow, measured)
+        return replace(self, model=model, tuned=changed)

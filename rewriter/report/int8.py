@@ -1,0 +1,63 @@
+"""The lines that --int8 adds to a summary."""
+
+from collections.abc import Iterator
+
+from rewriter.phrases import counted
+from rewriter.report.speed import milliseconds, percent
+from rewriter.results.int8 import Calibration, Emulation, OutputError
+
+_MOST_OUTPUTS, _MOST_LAYERS = 3, 3
+_WORTH_TUNING, _LARGE_ERROR = 0.05, 0.1
+
+
+def rows(calibration: Calibration) -> Iterator[tuple[str, str]]:
+    """Each line with its heading."""
+    yield "INT8", _scales(calibration)
+    if emulation := calibration.emulation:
+        worst = sorted(emulation.outputs, key=lambda output: -output.error)[:_MOST_OUTPUTS]
+        yield "Accuracy", f"Emulated on {_data(emulation)}. {' '.join(map(_output, worst))}"
+        if advice := " ".join(_advice(calibration, emulation)):
+            yield "Accuracy", advice
+    if calibration.fp16:
+        cost = f", which adds an estimated {milliseconds(calibration.fp16_ms)} ms" if calibration.fp16_ms else ""
+        groups = (f"{counted(len(kept.tensors), 'tensor')}: {kept.reason}." for kept in calibration.fp16)
+        yield "In FP16", f"{percent(calibration.fp16_share)} of the work{cost}. {' '.join(groups)}"
+
+
+def _scales(calibration: Calibration) -> str:
+    where = " for Q/DQ nodes" if calibration.qdq else f" in {calibration.cache}" if calibration.cache else ""
+    sources = ", ".join(f"{count:,} {source}" for source, count in calibration.sources.items() if count)
+    said = [f"{counted(len(calibration.scales), 'scale')}{where}{': ' * bool(sources)}{sources}."]
+    if calibration.equalised:
+        said.append(f"Evened out the channels of {counted(calibration.equalised, 'tensor')}.")
+    if calibration.tuned:
+        said.append(f"--tune changed the weights of {counted(calibration.tuned, 'layer')}, after verification.")
+    if calibration.saved_emulation:
+        said.append(f"The emulated model is {calibration.saved_emulation}.")
+    return " ".join(said)
+
+
+def _data(emulation: Emulation) -> str:
+    samples = counted(emulation.samples, "sample")
+    if emulation.held_out:
+        return f"{samples} set aside from calibration"
+    return f"the {samples} of calibration, which flatters it" if emulation.real_inputs else "a made-up input"
+
+
+def _output(output: OutputError) -> str:
+    parts = ", ".join(f"{part.error:.1%} in [{':, ' * part.axis}{part.start}:{part.stop}]" for part in output.parts)
+    said = [f"error {parts}" if parts else f"error {output.error:.1%} of its spread"]
+    if output.source_error is not None:
+        said[0] += f" (the Q/DQ model's: {output.source_error:.1%})"
+    if output.agreement is not None:
+        share = percent(output.agreement)
+        said.insert(0, f"as masks, {share} overlap" if output.measure == "overlap" else f"{share} of top answers equal")
+    return f"{output.name}: {'; '.join(said)}."
+
+
+def _advice(calibration: Calibration, emulation: Emulation) -> Iterator[str]:
+    if emulation.error > _WORTH_TUNING and not calibration.tuned:
+        yield f"--tune{'' if emulation.real_inputs else ' with --load-inputs'} usually lowers that."
+    if emulation.error > _LARGE_ERROR and not calibration.max_error:
+        layers = ", ".join(f"{each.layer} ({each.added:.1%})" for each in emulation.worst_layers[:_MOST_LAYERS])
+        yield f"{f'Most is added by {layers}. ' * bool(layers)}--max-error or --keep-fp16 trades time for accuracy."
