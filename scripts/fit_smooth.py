@@ -9,10 +9,14 @@ import numpy as np
 
 from operators.decompositions import fitted
 from operators.ir import Array
+from operators.ir.bounds import LARGEST_EXPONENT
+from operators.ir.fp16 import FP16_NORMAL
 
 GELU_WIDTH = 32
 ERF_RANGE = 4
 MISH_CENTRE = 0.375  # near log(2) / 2, where the polynomial converges fastest, and exact in FP16
+EXP_SQUARINGS = 4
+EXP_FLOOR = -24  # Exp is far below FP16's smallest value there
 
 erf = np.vectorize(math.erf)
 
@@ -84,12 +88,21 @@ PROBLEMS = {
         variable=lambda x: np.tanh(-x / 2),
         form=lambda x, p: np.tanh(-x / 2) * p,
     ),
+    "EXP": Problem(  # by its relative error, down to FP16's smallest normal number
+        degree=5,
+        span=(EXP_FLOOR, LARGEST_EXPONENT),
+        target=lambda x: np.minimum(np.exp(x) / FP16_NORMAL, 1),
+        variable=lambda x: x / 2**EXP_SQUARINGS,
+        form=lambda x, p: (1 + x / 2**EXP_SQUARINGS * p) ** 2**EXP_SQUARINGS / np.maximum(np.exp(x), FP16_NORMAL),
+    ),
+    "SIN": Problem(degree=3, span=(0, math.pi / 2), target=np.sin, variable=np.square, form=lambda x, p: x * p),
 }
 
 
 def source() -> str:
     lines = ['"""Polynomials, highest power first. Written by scripts/fit_smooth.py."""', ""]
-    lines += [f"GELU_WIDTH = {GELU_WIDTH}", f"ERF_RANGE = {ERF_RANGE}", f"MISH_CENTRE = {MISH_CENTRE}", ""]
+    lines += [f"GELU_WIDTH = {GELU_WIDTH}", f"ERF_RANGE = {ERF_RANGE}", f"MISH_CENTRE = {MISH_CENTRE}"]
+    lines += [f"EXP_SQUARINGS = {EXP_SQUARINGS}", f"EXP_FLOOR = {EXP_FLOOR}", ""]
     for name, problem in PROBLEMS.items():
         coefficients, error = problem.solve()
         lines.append(f"{name} = ({', '.join(f'{value:.8g}' for value in coefficients)})  # {error:.1e}")

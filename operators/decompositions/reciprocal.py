@@ -15,7 +15,6 @@ from operators.ir.decline import RangeDecline
 
 LONGEST_LOG_SOFTMAX = 1 << 16
 
-_SHOWN = f"proved, or seen with {bounds.MARGIN}x margin"
 _ROOT_SHORTFALL = 7e-6  # the most by which a root is too small, below the first knot
 
 
@@ -50,7 +49,7 @@ class Reciprocal(Decomposition):
     """y = chords of 1 / x between powers of two, then twice y = y * (2 - x * y); Div(a, x) is a * y"""
 
     ops = ("Reciprocal", "Div")
-    approximation = Approximation(f"abs(x) >= 2^-15, {_SHOWN}", 1.3e-5, 2e-3, "relative")
+    approximation = Approximation(f"abs(x) >= 2^-15, {bounds.SHOWN}", 1.3e-5, 2e-3, "relative")
 
     def matches(self, node: Node) -> bool:
         return super().matches(node) and not node.inputs[-1].is_constant
@@ -119,7 +118,7 @@ class HalfOrNegativePower(Decomposition):
 class Log(Decomposition):
     """c + the sum of tanh(x * r^k) * log(r) over k"""
 
-    approximation = Approximation(f"x >= 2^-15, {_SHOWN}", 2e-5, 1.5e-2, magnifiable=True)
+    approximation = Approximation(f"x >= 2^-15, {bounds.SHOWN}", 2e-5, 1.5e-2, magnifiable=True)
 
     def generate(self) -> Iterator[Case]:
         yield _positive("Log(p)")

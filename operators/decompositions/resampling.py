@@ -157,12 +157,14 @@ def _filter(node: Node, at: Array, axis: _Axis) -> tuple[Array, Array]:
     radius = math.ceil((2 if node["mode"] == "cubic" else 1) / shrink)
     taps = np.floor(at)[:, None] + np.arange(1 - radius, radius + 1)
     d = np.abs(taps - at[:, None]) * shrink
-    if node["mode"] == "cubic":
-        a = node["cubic_coeff_a"]
-        weights = np.select([d < 1, d < 2], [((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)])
-    else:
-        weights = np.maximum(1 - d, 0)
+    weights = cubic_weights(d, node["cubic_coeff_a"]) if node["mode"] == "cubic" else np.maximum(1 - d, 0)
     if node.get("exclude_outside"):
         inside = weights * ((taps >= 0) & (taps < axis.old))
         weights = np.where(inside.any(axis=1, keepdims=True), inside, weights)
     return taps, weights / weights.sum(axis=1, keepdims=True)
+
+
+def cubic_weights(d: Array, a: float) -> Array:
+    """Keys' kernel at these distances."""
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
+    return np.where(d < 1, near, far * (d < 2))

@@ -23,6 +23,10 @@ Interval: TypeAlias = tuple[float, float]
 
 MARGIN = 8  # an observed range is widened by this factor at both ends
 SMALLEST_DIVISOR = 2.0**-15  # the last power of two whose reciprocal FP16 holds
+LARGEST_EXPONENT = 11  # the last whole number whose Exp FP16 holds
+LARGEST_ANGLE = 127  # just under 81 pi / 2. FP16 rounds an angle of this size by 0.03
+SHOWN = f"proved, or seen with {MARGIN}x margin"
+BY_SIZE = ("Exp", "Sin", "Cos")  # these need to know how large a value gets, and the others its sign
 INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32)
 
 _UNKNOWN = Bounds()
@@ -110,7 +114,7 @@ def bound_indices(graph: Graph) -> None:
 
 
 def wanted_ranges(graph: Graph) -> list[Tensor]:
-    """The operands that have a DLA form only on a range which the graph does not prove."""
+    """The tensors whose node has a DLA form only on a range, which the graph does not prove."""
     wanted = []
     for node in graph.nodes:
         propagate(node)
@@ -119,13 +123,23 @@ def wanted_ranges(graph: Graph) -> list[Tensor]:
             whole_power = node.op == "Pow" and (exponent := of(node.inputs[1]).low) >= 0 and exponent % 1 == 0
             if operand.dtype in FLOATS and not (operand.is_constant or whole_power or is_clear_of_zero(operand)):
                 wanted.append(operand)
+        elif node.is_op(*BY_SIZE) and node.inputs[0].dtype in FLOATS and not is_in_range(node):
+            wanted.append(node.outputs[0] if node.op == "Exp" else node.inputs[0])  # where a margin is a factor
     return list(dict.fromkeys(wanted))
 
 
-def observe(tensor: Tensor, low: float, high: float, also: Sequence[float] = ()) -> None:
+def is_in_range(node: Node) -> bool:
+    """Whether an Exp, Sin or Cos stays within the sizes that its DLA form is built for."""
+    if node.op == "Exp":
+        return of(node.outputs[0]).high <= float(np.exp(LARGEST_EXPONENT))
+    return max(_magnitude(_interval(node.inputs[0]))) <= LARGEST_ANGLE
+
+
+def observe(tensor: Tensor, low: float, high: float, also: Sequence[float] = (), *, by_size: bool = False) -> None:
     """Record the range that real inputs gave, widened by MARGIN away from zero and towards it, and to hold `also`."""
-    known = of(tensor)
-    if low <= high and max(-low, high) <= FP16_MAX and (low >= 0 or high < 0):  # only a sign is of use
+    known, largest = of(tensor), max(-low, high)
+    is_of_use = largest * MARGIN <= FP16_MAX if by_size else largest <= FP16_MAX and (low >= 0 or high < 0)
+    if low <= high and is_of_use:
         low = max(min(low * MARGIN, low / MARGIN), known.low)
         high = min(max(high * MARGIN, high / MARGIN), known.high)
         tensor.bounds = Bounds(min([low, *also]), max([high, *also]), observed=True)

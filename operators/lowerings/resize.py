@@ -68,7 +68,7 @@ def resampled(layers: Layers, x: Value, axis: int, each: Filter) -> Value:
         if _agree(each, blocks, 1e-12):
             layers.require_finite()
             window = {axis: Window(stride, stride)}
-            return tiled(layers, x, window, lambda view, own: _smoothed(layers, view, axis, first, own[axis]))
+            return tiled(layers, x, window, lambda view, own: smoothed(layers, view, axis, first, own[axis]))
     return by_matrix(layers, x, axis, each)
 
 
@@ -108,7 +108,7 @@ def _interpolated(layers: Layers, x: Value, axis: int, scale: int) -> Value:
         def repeated() -> Value:
             y = moves.pick(layers, edged, {axis: np.repeat(np.arange(inputs + 2), scale)})
             window = Window(len(taps)).padded(len(taps) // 2 - scale, len(taps) // 2 - scale)
-            return _smoothed(layers, moves.whole(layers, y), axis, taps, window)
+            return smoothed(layers, moves.whole(layers, y), axis, taps, window)
 
         def spread(y: Tensor, home: int) -> Tensor:
             """Both steps as one dense ConvTranspose, which pays for few channels."""
@@ -122,7 +122,7 @@ def _interpolated(layers: Layers, x: Value, axis: int, scale: int) -> Value:
     return _along(layers, moves.whole(layers, x), axis, lambda y, home: stored.resize(layers, y, home, scale, "linear"))
 
 
-def _smoothed(layers: Layers, view: View, axis: int, taps: Array, window: Window) -> View:
+def smoothed(layers: Layers, view: View, axis: int, taps: Array, window: Window) -> View:
     def convolved(y: Tensor, home: int) -> Tensor:
         return convolve(layers, y, Kernel.depthwise(y.dims[C], taps, along(home, window)))
 

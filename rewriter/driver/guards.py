@@ -1,7 +1,7 @@
 """What a model guards against will occur, whether or not the samples show it."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from onnx import TensorProto
@@ -25,18 +25,29 @@ class Guards:
 
     def expects_trouble(self, node: Node) -> bool:
         """Whether the model is prepared for an operand that DLA's form of this node cannot take."""
+        if node.op in bounds.BY_SIZE:
+            return self.catches_result_of(node)
         fallbacks = self.fallback_values(node.inputs[node.op == "Div"]) if node.op != "Sqrt" else []
         return self.catches_result_of(node) or any(value < bounds.SMALLEST_DIVISOR for value in fallbacks)
 
-    def catches_result_of(self, node: Node, depth: int = 0) -> bool:
-        """Whether the model tests, bounds or discards what a division, a root or a Log gives."""
+    def catches_result_of(self, node: Node) -> bool:
+        """Whether the model tests, bounds or discards what a division, a root or a Log gives.
+
+        The forms of Exp, Sin and Cos stay finite out of range, so only a test can tell what is then dropped.
+        """
+        readers = list(self._readers(node))
+        if node.op not in bounds.BY_SIZE:
+            is_masked = any(reader.is_op("Mul") and any(map(self._is_mask, reader.inputs)) for reader in readers)
+            if is_masked or any(reader.is_op("Where", *_BOUNDS) for reader in readers):
+                return True
+        return any(reader.is_op("IsNaN", "IsInf") for reader in readers)
+
+    def _readers(self, node: Node, depth: int = 0) -> Iterator[Node]:
+        """The nodes that read a result, as it is or moved and scaled."""
         for reader in self.consumers.get(node.outputs[0], ()):
-            is_masked = reader.is_op("Mul") and any(map(self._is_mask, reader.inputs))
-            if is_masked or reader.is_op("Where", "IsNaN", "IsInf", *_BOUNDS):
-                return True
-            if depth < _DEEPEST and reader.is_op(*MOVES, *_SCALES) and self.catches_result_of(reader, depth + 1):
-                return True
-        return False
+            yield reader
+            if depth < _DEEPEST and reader.is_op(*MOVES, *_SCALES):
+                yield from self._readers(reader, depth + 1)
 
     def fallback_values(self, operand: Tensor, depth: int = 0) -> list[float]:
         """What an operand becomes where the case that its guard is for occurs: the epsilon of x + epsilon, say."""

@@ -25,8 +25,11 @@ def gather(graph: Graph, original: ModelFile, feeds: Sequence[Feed]) -> set[str]
     needs = [(node, tensor) for node in graph.nodes for tensor in bounds.wanted_ranges(graph.with_nodes([node]))]
     guarded = {tensor for node, tensor in needs if guards.catches_result_of(node)}
     wanted = {tensor.name: tensor for _, tensor in needs if tensor not in guarded}
+    sized = {tensor for node, tensor in needs if node.op in bounds.BY_SIZE}
     for name, seen in observe(original, feeds, wanted).items():
-        bounds.observe(wanted[name], *seen, guards.fallback_values(wanted[name]))
+        bounds.observe(wanted[name], *seen, guards.fallback_values(wanted[name]), by_size=wanted[name] in sized)
+    for node in graph.nodes:  # what was seen of one tensor may settle the range of those behind it
+        bounds.propagate(node)
     return {node.label for node, tensor in needs if tensor.bounds.observed}
 
 

@@ -41,6 +41,13 @@ def above(least, op, truth):
     return Probe(f"p = Max(x, least)  y = {op}(p)", values, truth, constants=(("least", np.float32(least)),))
 
 
+def within(low, high, op, truth):
+    """The Clip proves the range."""
+    constants = (("low", np.float32(low)), ("high", np.float32(high)))
+    values = np.clip(EVERY, low, high).reshape(1, 1, -1, 128)
+    return Probe(f"c = Clip(x, low, high)  y = {op}(c)", values, truth, constants=constants)
+
+
 def power(exponent):
     constants = (("least", np.float32(2**-7)), ("e", np.float32(exponent)))
     values = np.maximum(POSITIVE, 2**-7).reshape(1, 1, -1, 128)
@@ -124,6 +131,8 @@ PROBES = {
     "Sqrt": lambda: [above(0, "Sqrt", np.sqrt)],
     "HalfOrNegativePower": lambda: [power(exponent) for exponent in (0.5, -0.5, -1, -2)],
     "Log": lambda: [above(2.0**-15, "Log", np.log)],
+    "Exp": lambda: [within(-60000, 11, "Exp", np.exp)],
+    "Sin": lambda: [within(-127, 127, "Sin", np.sin), within(-127, 127, "Cos", np.cos)],
     "LogSoftmax": lambda: [Probe("y = LogSoftmax(x)", rows(length), log_softmax) for length in (2, 37, 1000)],
     "LayerNormalization": lambda: token_norms("LayerNormalization", standardised),
     "RMSNormalization": lambda: token_norms("RMSNormalization", over_rms),
@@ -175,6 +184,16 @@ def test_a_square_beyond_fp16_is_still_right_in_fp32(op, truth):
     body = f"s = Mul(x, x)  p = Add(s, two)  y = {op}(p)"
     probe = Probe(body, POSITIVE.reshape(1, 1, -1, 128), lambda x: truth(x * x + 2), 17, (("two", np.float32(2)),))
     assert next(errors(probe, "relative")) < 5e-5
+
+
+@pytest.mark.parametrize(
+    ("op", "truth", "reach", "measure", "most"),
+    [("Exp", np.exp, 2, "relative", 5e-3), ("Sin", np.sin, 4, "absolute", 3e-3), ("Cos", np.cos, 4, "absolute", 3e-3)],
+)
+def test_small_operands_lose_little_to_a_form_for_large_ones(op, truth, reach, measure, most):
+    probe = within(-127, 11 if op == "Exp" else 127, op, truth)
+    probe.x = probe.x.clip(-reach, reach)
+    assert max(errors(probe, measure)) < most
 
 
 @pytest.mark.parametrize("length", [49, 1000])
