@@ -63,7 +63,7 @@ class _Taps:
     def as_shift(self) -> tuple[Array, Array] | None:
         """The offsets and weights of the taps, if all outputs have the same."""
         offsets, weights = (v.reshape(-1, v.shape[-1]) for v in (self.offsets, self.weights))
-        if (offsets != offsets[0]).any() or (weights != weights[0]).any() or np.abs(offsets).max() >= self.length:
+        if (offsets != offsets[0]).any() or (weights != weights[0]).any() or not self.counted.any():
             return None
         used = np.flatnonzero(weights[0])
         return offsets[0, used[0] : used[-1] + 1], weights[0, used[0] : used[-1] + 1]
