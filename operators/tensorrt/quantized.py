@@ -57,15 +57,21 @@ def _parameters(b: Builder, scale: Tensor, zero: Tensor | None, dtype: np.dtype[
 class QLinearConv(_Quantised):
     """Q(Conv(DQ(x), DQ(w), bias))"""
 
+    domains = ("", "com.microsoft")
+
     def generate(self) -> Iterator[Case]:
         call = "QLinearConv<pads=[1,0,1,0]>(q, s, z, w, ws, z, t, z, bias)"
         bias = np.array([900, -4000, 0], np.int32)
         yield _between_floats(call, "1,4,6,6", w=_integers(3, 4, 3, 3), ws=floats(0.002, 0.001, 0.003), bias=bias)
+        call = "com.microsoft.QLinearConv<channels_last=1>(q, s, z, w, ws, z, t, z)"
+        yield _between_floats(call, "1,5,6,4", w=_integers(3, 4, 2, 2), ws=floats(0.002))
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, w = self.dequantised(node, b, 0), self.dequantised(node, b, 3, axis=0)
         bias = self.bias(b, given, node.inputs[1], node.inputs[4]) if (given := node.optional(8)) else None
-        return self.quantised(node, b, b.op("Conv", x, w, bias, **node.attrs), 6, node.inputs[0])
+        channels = -1 if node.get("channels_last") else 1
+        y = b.op("Conv", b.move_axis(x, channels, 1), w, bias, **(node.attrs | {"channels_last": None}))
+        return self.quantised(node, b, b.move_axis(y, 1, channels), 6, node.inputs[0])
 
 
 class QLinearProduct(_Quantised):

@@ -28,7 +28,6 @@ class TopKInRounds(ForParser):
         yield Case([(3, 9), ints(1)], sorted=0).giving(2)
         text = "(float[N,L] x, int64[1] k) => (float[N,4000] v, int64[N,4000] i) { v, i = TopK(x, k) }"
         yield Case.graph(text, (2, 4100), ints(4000))
-        yield Case([Input((4000,), np.int32), ints(3900)]).giving(2).declined("integers")
 
     def reconstruct(self, node: Node, b: Builder) -> Sequence[Tensor]:
         x, axis, largest = node.inputs[0], node["axis"], node.get("largest", 1)

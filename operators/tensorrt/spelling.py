@@ -78,6 +78,7 @@ class StatedAxes(ForParser):
         return super().matches(node) and not is_idle_sum(node)
 
     def generate(self) -> Iterator[Case]:
+        yield Case([(6, 8), ints(1), ints(5)])
         yield Case([(6, 8), ints(0, 1), ints(5, 8), None, ints(2, 3)])
         yield Case.graph("(float[1,T,1,8] x) => (float[T,8] y) { y = Squeeze(x) }")
         open_rank = "(float[1,T,8] x) => (float[1,T,8] y) { s = Squeeze(x)  y = Add(x, s) }"
@@ -87,7 +88,7 @@ class StatedAxes(ForParser):
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x = node.inputs[0]
         if node.op == "Slice":
-            require(any(operand is ABSENT for operand in node.inputs), "its axes are given")
+            require(node.inputs[1:] and (ABSENT in node.inputs or not node.optional(3)), "its axes are given")
             axes = node.optional(3) or b.constant(np.arange(node.inputs[1].length(0)), like=node.inputs[1])
             return b.op("Slice", *node.inputs[:3], axes, node.optional(4))
         require(not node.get("axes"), "its axes are given")

@@ -16,6 +16,7 @@ from operators.ir.inference import infer
 from operators.ir.simplify import simplify
 from operators.registry import Registry
 from operators.tensorrt.narrow import CARRIERS
+from operators.tensorrt.ranking import bound_computed_ks
 from operators.tensorrt.values import Held, Items
 from rewriter.driver.expand import Expansion, expand, origin_of
 from rewriter.driver.policy import Outcome, Policy
@@ -51,6 +52,7 @@ class _Legaliser:
 
     def graph(self, graph: Graph, inner: bool = False) -> Graph:
         _fill_in_types(graph)
+        bound_computed_ks(graph)
         self.fixed_types |= _must_stay_narrow(graph, self.policy.registry)
         uses = Uses.of(graph)
         nodes = self.nodes(graph.nodes, uses._replace(ends=()) if inner else uses)

@@ -180,6 +180,12 @@ def _skipped_axes(node: Node) -> object:
     return any(x is ABSENT for x in node.inputs) and "an input is skipped with an empty name"
 
 
+@rule("Slice")
+def _leading_axes(node: Node) -> object:
+    is_partial = node.inputs[1:] and not node.optional(3) and node.inputs[1].length(0) < node.inputs[0].rank
+    return is_partial and "without `axes` it needs a start for every axis"
+
+
 @rule("Squeeze", remedy=_STATIC)
 def _unstated_axes(node: Node) -> object:
     is_bare = "axes" not in node.attrs and not node.optional(1)
