@@ -9,7 +9,10 @@ from functools import cache, cached_property
 import operators
 from operators.base import Approximation, Builder, Decline, Decomposition, Node, Operator, Serves
 from operators.base.builder import Results
+from operators.gradient.rule import Backward
 from operators.ir.decline import detached
+
+_USES = (Serves.GRADIENT, Serves.TENSORRT, Serves.DLA)
 
 
 class Registry:
@@ -18,11 +21,16 @@ class Registry:
     def __init__(self, own: Sequence[Operator] = ()) -> None:
         self.own = tuple(own)
         self.all = (*self.own, *built_in())
-        self._tables = {serves: _by_op_type(self.own, serves) for serves in (Serves.DLA, Serves.TENSORRT)}
+        self._tables = {serves: _by_op_type(self.own, serves) for serves in _USES}
 
     def candidates(self, node: Node, serves: Serves) -> list[Operator]:
         """The operators to try on a node, in order."""
         return [operator for operator in self._tables[serves].get(node.op, ()) if operator.matches(node)]
+
+    def for_gradient(self, node: Node) -> list[Operator]:
+        """A node's backward rule, then its exact decompositions, whichever target they were written for."""
+        found = dict.fromkeys(operator for serves in _USES for operator in self.candidates(node, serves))
+        return [each for each in found if isinstance(each, Backward | Decomposition) and not each.approximation]
 
     def decompose(self, node: Node, b: Builder) -> Results:
         """The outputs of the first decomposition that the parser would be given, written into `b`."""

@@ -4,8 +4,8 @@ import inspect
 import sys
 import traceback
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -41,21 +41,30 @@ def registry_with(sources: Iterable[StrPath | type]) -> Registry:
 
 def with_references(file: ModelFile, registry: Registry) -> ModelFile:
     """The model, able to run the plugins that the user's operators have a `reference` for."""
-    own = [each for each in registry.own if isinstance(each, OwnOperator) and each.has_reference]
-    if not own:
-        return file
-    opsets = versions(file.proto.opset_import)
+    return (
+        replace(file, host_operators=_References(registry, versions(file.proto.opset_import))) if registry.own else file
+    )
 
-    def find(proto: NodeProto) -> HostOperator | None:
+
+def registry_of(file: ModelFile) -> Registry:
+    """The one that `with_references` was given."""
+    return file.host_operators.registry if isinstance(file.host_operators, _References) else Registry()
+
+
+@dataclass(frozen=True)
+class _References:
+    registry: Registry
+    opsets: Mapping[str, int]
+
+    def __call__(self, proto: NodeProto) -> HostOperator | None:
         domain = standard_domain(proto.domain)
         if onnx.defs.has(proto.op_type, domain):  # the truth about a standard operator is the runtime's
             return None
-        for operator in own:
-            if proto.op_type in operator.op_types and domain in operator.domains:
-                return partial(operator.run, proto, opsets.get(domain, 1))
+        for operator in self.registry.own:
+            is_named = proto.op_type in operator.op_types and domain in operator.domains
+            if is_named and isinstance(operator, OwnOperator) and operator.has_reference:
+                return partial(operator.run, proto, self.opsets.get(domain, 1))
         return None
-
-    return replace(file, host_operators=find)
 
 
 class OwnOperator(Decomposition):

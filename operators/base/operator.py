@@ -19,6 +19,7 @@ class Serves(Flag):
     DLA = auto()
     TENSORRT = auto()
     BOTH = DLA | TENSORRT
+    GRADIENT = auto()  # for any target, before its own rewrites
 
 
 @dataclass(frozen=True)

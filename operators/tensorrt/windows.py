@@ -15,7 +15,7 @@ from operators.tensorrt.extents import count_to, extent, extents, filled, produc
 from operators.tensorrt.norms import widened
 
 MOST_TAPS = 256
-_TO_THE_END = np.iinfo(np.int32).max
+TO_THE_END = np.iinfo(np.int32).max
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class _Window:
     def slices(self, b: Builder, padded: Tensor) -> list[Tensor]:
         """Counted from both ends, so that the axis may be open."""
         starts = range(0, self.taps * self.dilation, self.dilation)
-        return [b.slice(padded, self.axis, at, at - starts[-1] or _TO_THE_END, self.stride) for at in starts]
+        return [b.slice(padded, self.axis, at, at - starts[-1] or TO_THE_END, self.stride) for at in starts]
 
 
 def _windows(node: Node) -> list[_Window]:

@@ -14,6 +14,7 @@ from rewriter.errors import InputError
 from rewriter.model import legacy, validate
 from rewriter.model.diagnose import diagnose
 from rewriter.model.file import ModelFile
+from rewriter.model.gradients import gradients_in, reading_their_names
 from rewriter.model.protos import all_nodes, all_tensors
 from rewriter.model.weights import SMALL, byte_size, check_external, embed, is_external
 from rewriter.options import StrPath
@@ -36,7 +37,8 @@ def load(source: ModelSource) -> ModelFile:
     else:
         raise InputError(f"a model is a path, an onnx.ModelProto or a GraphSurgeon Graph, not {type(source).__name__}")
     notices, outdated = legacy.upgrade(proto)
-    notices += validate.check_and_sort(proto)
+    with reading_their_names(gradients_in(proto)):
+        notices += validate.check_and_sort(proto)
     tensors = list(all_tensors(proto))
     for tensor in tensors:
         validate.check_tensor(tensor)

@@ -1,4 +1,7 @@
-"""From a file to the graph that the passes work on: shapes pinned and inferred, constants folded, calls inlined."""
+"""From a file to the graph that the passes work on: shapes pinned and inferred, constants folded, calls inlined.
+
+A Gradient is expanded here, as a call is inlined, so that the passes meet only ordinary nodes.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,15 +13,17 @@ import onnx
 
 from operators.base import Builder
 from operators.base.builder import OPSET
+from operators.gradient.tape import GradientReader, LostGradient, Tape
 from operators.ir import ABSENT, Decline, Graph, Node
 from operators.ir.bodies import function_body
-from operators.ir.reader import Reader, versions
+from operators.ir.reader import versions
 from operators.ir.simplify import InvalidNodeError, Simplifier
 from operators.registry import Registry
 from rewriter.errors import InputError
 from rewriter.model import opsets, shapes
 from rewriter.model.export import value_info
 from rewriter.model.file import Model, ModelFile
+from rewriter.model.gradients import gradients_in
 from rewriter.model.names import assign_names
 from rewriter.model.protos import callee, functions_of
 from rewriter.model.weights import Weight
@@ -41,7 +46,7 @@ def prepare(
     With `keep_functions`, a call of one of the model's functions stays one node, with the body in its `members`.
     """
     proto = file.proto
-    graph, simplifier = _read(file, registry or Registry())
+    graph, simplifier = _read(file, registry or Registry(), expands_gradients=True)
     _mark_main_weights(graph)
 
     declared = [tensor.shape for tensor in graph.inputs]
@@ -49,6 +54,7 @@ def prepare(
     pinned = declared != [tensor.shape for tensor in graph.inputs]
 
     namesakes = Counter(function.name for function in proto.functions)
+    keep_functions &= not gradients_in(proto)  # a gradient reads the tensors inside a call
 
     def keeps_call(node: Node) -> bool:
         return keep_functions and namesakes[node.op] == 1  # TensorRT tells functions apart by their names alone
@@ -58,6 +64,8 @@ def prepare(
         graph = simplifier.graph(graph)
     except InvalidNodeError as error:
         raise InputError(_invalid(error, pinned)) from error
+    except LostGradient as error:
+        raise InputError(f"{error}; take that step out of what is differentiated") from error
     except Decline as error:
         raise InputError(f"a node is not valid ONNX: {error}; export the model again") from error
     if invalid := [node for node in graph.nodes if node in simplifier.invalid]:
@@ -86,16 +94,20 @@ def as_stored(file: ModelFile, registry: Registry) -> Graph:
     return graph
 
 
-def _read(file: ModelFile, registry: Registry) -> tuple[Graph, Simplifier]:
+def _read(file: ModelFile, registry: Registry, *, expands_gradients: bool = False) -> tuple[Graph, Simplifier]:
     """The file's graph, and a simplifier that knows its functions."""
-    reader = Reader(versions(file.proto.opset_import), lambda tensor: Weight(tensor, file.folder))
+    reader = GradientReader(versions(file.proto.opset_import), lambda tensor: Weight(tensor, file.folder))
     try:
         graph = reader.graph(file.proto.graph)
     except Decline as error:
         raise InputError(f"{error}, which is the limit; store it as a dense tensor in external data") from error
     functions = functions_of(file.proto)
+    is_taped = expands_gradients and gradients_in(file.proto)
+    tape = Tape(registry.for_gradient, registry.decompose, reader.variables) if is_taped else None
 
     def body_of(node: Node) -> Graph | None:
+        if tape and (expansion := tape.body_of(node)):
+            return expansion
         function = functions.get(callee(node.source)) if functions and node.source else None
         return None if function is None else function_body(function, node, reader)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, ValueInfoProto, helper
 
+from operators.gradient.tape import is_gradient, named
 from operators.ir.bodies import subgraph_protos
 from rewriter.model.file import ModelFile
 from rewriter.model.protos import all_nodes, callee, functions_of
@@ -53,9 +54,12 @@ def label(node: NodeProto) -> str:
 
 
 def reads(node: NodeProto) -> list[str]:
-    """The names that a node uses, in its subgraphs too."""
+    """The names that a node uses, in its subgraphs and as a Gradient's attributes too."""
     inner = [name for graph in subgraph_protos(node) for child in graph.node for name in reads(child)]
     inner += [value.name for graph in subgraph_protos(node) for value in graph.output]
+    if is_gradient(node):
+        y, xs, zs = named(node)
+        inner += [y, *xs, *zs]
     return [name for name in (*node.input, *inner) if name]
 
 

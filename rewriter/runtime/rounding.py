@@ -68,7 +68,7 @@ def stored(file: ModelFile, activation: Activation, weight: Weight | None = None
     """The model with each float tensor of its main graph rounded. 16-bit types become float32, at its ends too."""
     variant = probe.copy_of(probe.inlined(file))
     graph, folder = variant.proto.graph, str(file.folder or "")
-    _widen(graph, folder)
+    retype(graph, folder, NARROW, TensorProto.FLOAT)
     types = probe.value_types(variant.proto)
     floats = {name for name, kind in types.items() if kind.tensor_type.elem_type == TensorProto.FLOAT}
     live = set(probe.computed(variant.proto))
@@ -109,24 +109,26 @@ def float_constants(graph: GraphProto) -> dict[str, TensorProto]:
     return {name: tensor for name, tensor in constants.items() if tensor.data_type == TensorProto.FLOAT}
 
 
-def _widen(graph: GraphProto, folder: str) -> None:
+def retype(graph: GraphProto, folder: str, kinds: Collection[int], to: int) -> None:
+    """Gives every tensor of one of these kinds the type `to`, in place."""
+
     def widen_all(tensors: Iterable[TensorProto]) -> None:
         for tensor in tensors:
-            if tensor.data_type in NARROW:
-                _set_values(tensor, numpy_helper.to_array(tensor, folder))
+            if tensor.data_type in kinds:
+                _set_values(tensor, numpy_helper.to_array(tensor, folder), to)
 
     widen_all(graph.initializer)
     for value in (*graph.input, *graph.output, *graph.value_info):
-        if (kind := probe.tensor_type(value.type)).elem_type in NARROW:
-            kind.elem_type = TensorProto.FLOAT
+        if (kind := probe.tensor_type(value.type)).elem_type in kinds:
+            kind.elem_type = to
     for node in graph.node:
         for attribute in node.attribute:
-            if attribute.name in ("to", "dtype", "output_dtype") and attribute.i in NARROW:
-                attribute.i = TensorProto.FLOAT
+            if attribute.name in ("to", "dtype", "output_dtype") and attribute.i in kinds:
+                attribute.i = to
             elif attribute.type == attribute.TENSOR:
                 widen_all([attribute.t])
             elif attribute.type == attribute.GRAPH:
-                _widen(attribute.g, folder)
+                retype(attribute.g, folder, kinds, to)
 
 
 def _round_weights(graph: GraphProto, live: set[str], weight: Weight, folder: str) -> None:
@@ -139,5 +141,5 @@ def _round_weights(graph: GraphProto, live: set[str], weight: Weight, folder: st
                 _set_values(tensor, weight(node, index, numpy_helper.to_array(tensor, folder)))
 
 
-def _set_values(tensor: TensorProto, values: Array) -> None:
-    tensor.CopyFrom(numpy_helper.from_array(np.asarray(values, np.float32), tensor.name))
+def _set_values(tensor: TensorProto, values: Array, kind: int = TensorProto.FLOAT) -> None:
+    tensor.CopyFrom(numpy_helper.from_array(np.asarray(values, helper.tensor_dtype_to_np_dtype(kind)), tensor.name))

@@ -7,6 +7,7 @@ from functools import cache
 
 from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper, numpy_helper
 
+from operators.gradient.tape import is_gradient
 from operators.ir.kinds import RANDOM
 from operators.ir.reader import standard_domain
 from rewriter.model.file import ModelFile
@@ -60,7 +61,7 @@ def _obstacle(node: NodeProto, model: ModelProto) -> str | None:
     domain = standard_domain(node.domain)
     if not domain and (node.op_type in RANDOM or (node.op_type == "Dropout" and _drops(node, model))):
         return f"node {probe.label(node)!r} ({node.op_type}) is random"
-    if not _is_known(node.op_type, domain):
+    if is_gradient(node) or not _is_known(node.op_type, domain):
         return f"ONNX Runtime cannot run node {probe.label(node)!r} ({node.op_type})"
     return None
 

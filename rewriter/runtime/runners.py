@@ -18,13 +18,16 @@ from onnx import ModelProto, TensorProto, helper
 from operators.ir import schemas
 from rewriter.errors import InputError
 from rewriter.model.file import ModelFile
+from rewriter.model.gradients import gradients_in
 from rewriter.model.protos import all_nodes
 from rewriter.model.weights import self_contained
 from rewriter.results.verification import BACKENDS
 from rewriter.runtime import probe, rounding
 from rewriter.runtime.backend import LoadError, RunError, one_line, serialized
+from rewriter.runtime.expansion import ExpandingRunner
 from rewriter.runtime.feeds import Feed, Outputs
 from rewriter.runtime.staged import StagedRunner
+from rewriter.runtime.unsigned import with_unsigned_weights
 from rewriter.targets.engine_spec import EngineSpec
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -118,6 +121,8 @@ def _polygraphy_runner(file: ModelFile, backend: str, engine: EngineSpec | None)
         from rewriter.runtime.engine import EngineRunner
 
         return EngineRunner(file, engine, dla=backend == "dla")
+    if gradients_in(file.proto):
+        return ExpandingRunner(file, lambda expansion: Runner(expansion, backend, engine).infer)
     if backend == "fp16":
         file, backend = rounding.in_half(file, engine.float32 if engine else ()), "ort-cpu"
     if file.host_operators and any(map(file.host_operator, probe.inlined(file).proto.graph.node)):
@@ -129,6 +134,7 @@ def _polygraphy_runner(file: ModelFile, backend: str, engine: EngineSpec | None)
     for value in (*probe.free_inputs(file.proto), *file.proto.graph.output):
         if (kind := probe.tensor_type(value.type).elem_type) >= TensorProto.BFLOAT16:
             raise TypeError(f"ONNX Runtime exchanges no {TensorProto.DataType.Name(kind)} tensors with NumPy")
+    file = with_unsigned_weights(file)
     provider, folder = CUDA if backend == "ort-cuda" else CPU, file.folder
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         try:

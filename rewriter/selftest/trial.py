@@ -22,6 +22,7 @@ from rewriter.runtime.feeds import Feed, Outputs, arrays
 from rewriter.runtime.runnable import behind_plugins
 from rewriter.runtime.runners import open_runner
 from rewriter.selftest.cases import build_case, declare_outputs, describe, embed
+from rewriter.selftest.gradients import differentiated
 from rewriter.verify.tolerance import SINGLE, default_tolerance, scaled_error
 
 _EXACT, _APPROXIMATE = 2e-4, SINGLE.rtol  # the largest `scaled_error` allowed
@@ -70,6 +71,8 @@ def run_case(operator: Operator, case: Case, registry: Registry | None = None, *
         model, feed = build_case(operator, case)
         expected = _run(model, feed, registry)
         declare_outputs(model, expected)
+        if operator.serves == Serves.GRADIENT:
+            model, feed, expected = differentiated(model, feed, expected)
         embedded = getattr(operator, "embedded", False)
         _try(operator, case, model, feed, expected, trial, registry, must_apply=not embedded)
         if embedded:
@@ -107,10 +110,14 @@ def _try(
     elif must_apply:
         _check_declined(case.declined_for, report)
     tolerance = max(_APPROXIMATE if report.approximations else _EXACT, _coarse_tolerance(model))
+    if operator.serves == Serves.GRADIENT and case.declined_for:  # nothing runs it
+        return
     results = _run(result, feed, registry)
     try:
         error = _largest_error(expected, results, tolerance)
     except _Fault as fault:
+        if operator.serves == Serves.GRADIENT:  # the interpreter would be given the same expansion
+            raise
         # Older releases of ONNX Runtime get some originals wrong, so ONNX's own interpreter has the last word.
         try:
             error = _largest_error(open_runner(ModelFile(model, None), "reference").infer(feed), results, tolerance)
@@ -162,6 +169,7 @@ def _check_interface(original: onnx.ModelProto, result: onnx.ModelProto) -> None
 def _check_taken(operator: Operator, report: Report, must_apply: bool) -> None:
     _demand(not report.left, f"still refused: {_reasons(report)}")
     own = [layer for layer in report.before.nodes if layer.op in operator.op_types] or report.before.nodes
+    must_apply &= operator.serves != Serves.GRADIENT  # a backward rule is always tried first, and leaves no trace
     if must_apply and report.after.layers and any(layer.device == "gpu" and layer.reason for layer in own):
         used = {name for rewritten in report.rewrites for name in rewritten.operators}
         # An operator that needs no layer, as a Reshape does on DLA, leaves no trace.

@@ -29,6 +29,7 @@ _UNCONVERTED = Verdict(
     "convert again with a newer tf2onnx and --opset 17, or replace it in the TensorFlow model",
 )
 _UNOPTIMISED = "start from the model as it was before ONNX Runtime's optimiser or quantizer saved it"
+_DIFFERENTIABLE = "take that step out of what is differentiated, or write it with other operators"
 _INNER_UINT8 = Verdict("refused", "UINT8 is only for the model's inputs and outputs", "keep the tensor in floats")
 
 
@@ -177,6 +178,9 @@ class TensorRtTarget:
         remedy = table.REMEDIES.get(node.op, "")
         if node.domain in table.RUNTIME_DOMAINS or node.is_op(*table.RUNTIME_OPERATORS):
             yield Verdict("refused", "it is ONNX Runtime's own operator", remedy or _UNOPTIMISED)
+        elif node.op == "Gradient" and node.schema:
+            why = f", and it cannot be expanded: {node.hold.reason}" if node.hold else ""
+            yield Verdict("refused", f"no TensorRT release has Gradient{why}", _DIFFERENTIABLE if why else "")
         elif node.domain and since <= self.version:
             reason = f"the parser ignores its domain and would run the standard {node.op}"
             yield Verdict("unknown", reason, "give the plugin's operator a name of its own")

@@ -96,7 +96,6 @@ REMEDIES = {
     **dict.fromkeys(("BeamSearch", "GreedySearch", "Sampling"), "export one decoding step and loop on the host"),
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), _AS_QDQ),
     "ATen": "export again at a newer opset, without ATen fallback",
-    "Gradient": "export the model for inference, without its training steps",
     "MaxRoiPool": "export it as RoiAlign, or write a plugin",
     "MelWeightMatrix": "make its inputs constants, so that it folds",
 }

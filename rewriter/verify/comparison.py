@@ -13,10 +13,12 @@ from rewriter.options import Options, StrPath
 from rewriter.own_operators import registry_with, with_references
 from rewriter.results.verification import Comparison
 from rewriter.runtime import inputs, probe
+from rewriter.runtime.expansion import expanded
 from rewriter.runtime.feeds import InputShapes, InputSource
 from rewriter.runtime.generation import Generator
 from rewriter.runtime.runners import require_backends
 from rewriter.verify.pair import Pair
+from rewriter.verify.slopes import SlopeCheck
 from rewriter.verify.tolerance import HALF, SINGLE, Tolerance, default_tolerance
 from rewriter.verify.trial import Samples, Trial, pinned_shapes
 
@@ -56,7 +58,11 @@ def compare(
     pair, samples = prepare_pair(
         a, b, input_shapes or {}, load_inputs, seed, registry_with(Options.of(locals()).operators)
     )
-    result = Trial(pair, samples, [*names] or [None], tolerance).run()
+    shapes = samples.generator.input_shapes
+    runnable = Pair(expanded(pair.truth, shapes), expanded(pair.candidate, shapes))
+    result = Trial(runnable, samples, [*names] or [None], tolerance).run()
+    for file in (pair.truth, pair.candidate):
+        result = SlopeCheck(file, shapes).judged(result, samples.feeds)
     if result.passed and not {*names} - {"ort-cpu"} and _loses_precision(pair):
         result = replace(result, warnings=(*result.warnings, _HALF_ON_THE_CPU))
     if save_inputs is not None:

@@ -8,12 +8,14 @@ from rewriter.errors import InputError
 from rewriter.model.file import ModelFile
 from rewriter.results.verification import Comparison
 from rewriter.runtime import probe
+from rewriter.runtime.expansion import expanded
 from rewriter.runtime.feeds import Feed, InputShapes, arrays
 from rewriter.runtime.generation import Generator
 from rewriter.targets.engine_spec import EngineSpec
 from rewriter.verify.pair import MapFeed, MapOutputs, Pair
 from rewriter.verify.precision import check_half
 from rewriter.verify.ranking import in_halves
+from rewriter.verify.slopes import SlopeCheck
 from rewriter.verify.stated_errors import StatedError
 from rewriter.verify.tolerance import Tolerance
 from rewriter.verify.trial import NEARLY_CONSTANT, Samples, Trial, pinned_shapes, tolerance_for
@@ -44,7 +46,9 @@ def verify(
     of every element, however sensitive to rounding it is.
     """
     pair = Pair(probe.resized(original, input_shapes or {}), rewritten, map_feed, map_outputs)
-    generator = Generator(pair.truth.proto, 0, pinned_shapes(pair, input_shapes or {}))
+    slopes = SlopeCheck(pair.truth, shapes := pinned_shapes(pair, input_shapes or {}))
+    pair = replace(pair, truth=expanded(pair.truth, shapes))
+    generator = Generator(slopes.original.proto, 0, shapes)
     samples = Samples(generator, spread(feeds, MAX_SAMPLES) if feeds else None)
     further = [name for name in dict.fromkeys(backends) if name not in ("ort-cpu", "fp16")]
     fixed = None if tolerance is None else Tolerance(tolerance)
@@ -64,9 +68,10 @@ def verify(
     if trial.unsettled and (result.status != "failed" or not further):
         result = in_halves(trial, result)
     if result.status == "failed" and result.outputs:
-        return _second_opinion(trial, result)
+        return slopes.judged(_second_opinion(trial, result), samples.feeds)
     if result.passed:
         result = _look_behind_saturation(trial, result)
+    result = slopes.judged(result, samples.feeds)
     if not (fp16 or "fp16" in backends) or result.status in ("failed", "not verified"):
         return result
     # Of made-up inputs only the first has a usual size; the others would overflow where real ones do not.

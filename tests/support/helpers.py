@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from operators.base import weights
+from operators.gradient.tape import TRAINING
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,3 +22,7 @@ def model(text, opset=17, domains=(), **constants):
     for index, node in enumerate(built.graph.node):
         node.name = node.name or f"{node.op_type}_{index}"
     return built
+
+
+def with_gradient(text, opset=17, domains=(), **constants):
+    return model(text.replace("Gradient", f"{TRAINING}.Gradient"), opset, (TRAINING, *domains), **constants)

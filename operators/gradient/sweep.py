@@ -1,0 +1,166 @@
+"""The backward sweep over a list of nodes."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from operators.base import (
+    Builder,
+    Case,
+    Decline,
+    Decomposition,
+    Input,
+    Node,
+    Operator,
+    Serves,
+    Tensor,
+    floats,
+    ints,
+    require,
+    weights,
+)
+from operators.base.builder import Results, listed
+from operators.base.terms import pairwise
+from operators.gradient.rule import Backward, ForGradient, known_as
+from operators.ir.decline import detached
+
+# Their results are integers, whose gradient of 0 nobody who asks for one means.
+_QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear")
+
+
+class NoRule(Decline):
+    """Nothing is known of the operator, which says less than any other reason."""
+
+
+def no_rule(node: Node) -> str:
+    return f"{node.op} has no backward rule (node {node.label!r})"
+
+
+def is_real(x: Tensor) -> bool:
+    """Or may be: a value of unknown type must not lose its gradient in silence."""
+    return not x.dtype or "float" in x.numpy_dtype.name
+
+
+def varying_results(node: Node, varying: set[Tensor]) -> list[Tensor]:
+    is_quantised = node.op in _QUANTISERS or any(x in varying and not is_real(x) for x in node.reads)
+    if node.is_op("Shape", "Size") or varying.isdisjoint(node.reads):
+        return []
+    return [y for y in node.writes if is_real(y) or is_quantised]
+
+
+def dependents(nodes: Iterable[Node], variables: Iterable[Tensor]) -> set[Tensor]:
+    """The variables, and the tensors that vary smoothly with them."""
+    found = set(variables)
+    for node in nodes:
+        found.update(varying_results(node, found))
+    return found
+
+
+@dataclass(frozen=True)
+class Sweep:
+    operators: Callable[[Node], Sequence[Operator]]  # the rules and decompositions to try on a node, in order
+    decompose: Callable[[Node, Builder], Results]
+    label: str
+    within: tuple[str, ...] = ()  # the types of the nodes that are being decomposed
+
+    def gradients(
+        self, nodes: Sequence[Node], seeds: Iterable[tuple[Tensor, Tensor]], variables: Sequence[Tensor], b: Builder
+    ) -> list[Tensor | None]:
+        """The gradient by each variable, from the `seeds`: tensors, each with the gradient by it."""
+        active, parts = dependents(nodes, variables), dict[Tensor, list[Tensor]]()
+
+        def total(x: Tensor) -> Tensor | None:
+            return known_as(pairwise(Tensor.__add__, parts[x]), x) if x in parts else None
+
+        for y, g in seeds:
+            parts.setdefault(y, []).append(g)
+        for node in reversed(nodes):
+            given = [total(y) if y in active and y not in variables else None for y in node.outputs]
+            if any(given):
+                for x, g in self._through(node, given, active, b):
+                    parts.setdefault(x, []).append(known_as(g, x))
+        return [total(x) for x in variables]
+
+    def _through(
+        self, node: Node, given: Sequence[Tensor | None], active: Collection[Tensor], outer: Builder
+    ) -> list[tuple[Tensor, Tensor]]:
+        is_quantised = any(x in active and not is_real(x) for x in node.reads)
+        require(not is_quantised, f"{node.op} of quantised values has no backward rule (node {node.label!r})")
+        reasons = []
+        for operator in self.operators(node):
+            prefix = outer.prefix if self.within else f"{self.label}/{node.label}"
+            try:
+                with Builder(prefix, decompose=self.decompose) as b:
+                    if isinstance(operator, Backward):
+                        found = _by_rule(operator, node, given, active, b)
+                    else:
+                        found = self._by_parts(operator, node, given, active, b)
+            except NoRule:
+                continue
+            except Decline as reason:
+                reasons += [detached(reason)] if operator.serves != Serves.DLA else []  # DLA's reasons do not apply
+                continue
+            outer.nodes += b.nodes
+            return [(x, g) for x, g in found if g is not None]
+        if self.within:
+            raise reasons[0] if reasons else NoRule()
+        if reasons:
+            raise Decline(f"{node.op} node {node.label!r} cannot be differentiated, as {reasons[0]}")
+        raise Decline(no_rule(node))
+
+    def _by_parts(
+        self, operator: Operator, node: Node, given: Sequence[Tensor | None], active: Collection[Tensor], b: Builder
+    ) -> list[tuple[Tensor, Tensor | None]]:
+        """The forward parts are computed again, as far as the gradient reads them."""
+        assert isinstance(operator, Decomposition)
+        if node.op in self.within:
+            raise NoRule()
+        results, seeds = listed(operator.reconstruct(node, b)), []
+        for index, g in enumerate(given):
+            if g is not None:
+                if index >= len(results) or (y := results[index]) is None:
+                    raise Decline(f"its output {index} has no backward rule")
+                seeds.append((known_as(y, node.outputs[index]), g))
+        variables = [x for x in dict.fromkeys(node.reads) if x in active]
+        inner = replace(self, within=(*self.within, node.op))
+        return list(zip(variables, inner.gradients(list(b.nodes), seeds, variables, b), strict=True))
+
+
+def _by_rule(
+    rule: Backward, node: Node, given: Sequence[Tensor | None], active: Collection[Tensor], b: Builder
+) -> list[tuple[Tensor, Tensor | None]]:
+    indices = [index for index, x in enumerate(node.inputs) if x in active]
+    require(rule.operands is None or indices[-1] < rule.operands, f"its input {indices[-1]} has no backward rule")
+    g = rule.joined(node, given, b)
+    return [(node.inputs[index], rule.backward(node, index, g, b)) for index in indices]
+
+
+class DecomposedGradient(ForGradient):
+    """For an operator without a rule, that of any exact decomposition of it"""
+
+    def generate(self) -> Iterator[Case]:
+        image, vector = (1, 2, 3, 4), (4,)
+        yield Case([(2, 3, 4), vector, vector]).of("LayerNormalization")
+        yield Case([(3, 2), (4, 3), vector], transA=1, transB=1, alpha=0.5, beta=-2.0).of("Gemm")
+        yield Case([image, (2,), (2,)]).of("InstanceNormalization")
+        yield Case([(2, 4, 3), vector, vector], num_groups=2).of("GroupNormalization").at_opset(21)
+        yield Case([(2, 4), vector]).of("RMSNormalization").at_opset(23)
+        yield Case([image], axes=[2, 3]).of("MeanVarianceNormalization")
+        yield (
+            Case([(3, 4), vector, vector, weights(4), floats(1, 2, 3, 4)], training_mode=1)
+            .of("BatchNormalization")
+            .giving(3)
+        )
+        yield from (Case([(2, 4)]).of(op) for op in ("Gelu", "Mish", "HardSwish", "Shrink", "Dropout"))
+        yield Case([(2, 4)], approximate="tanh").of("Gelu")
+        yield Case([image], kernel_shape=[2, 2]).of("LpPool")
+        yield Case([(3, 4), Input((3,), np.int64, (0, 3))]).of("SoftmaxCrossEntropyLoss")
+        yield Case([image, None, floats(1, 1, 2, 1.5)]).of("Resize")
+        yield Case([image, None, None, ints(1, 2, 5, 3)], mode="cubic").of("Resize")
+        yield Case([image], mode="linear", scales=[1.0, 1.0, 2.0, 2.0]).of("Upsample").at_opset(7)
+        yield (
+            Case([(1, 2, 3, 3), Input((1, 4), values=floats(0, 0, 2, 2)), ints(0)]).of("RoiAlign").declined("RoiAlign")
+        )
+        corners = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+        yield Case([image, None, None, ints(1, 2, 5, 7)], **corners).of("Resize")

@@ -1,0 +1,158 @@
+"""Runs a model in float64, a node at a time, since no runtime has every kernel in that type."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from operators.ir import Array, schemas
+from operators.ir.reader import standard_domain, versions
+from rewriter.model.file import ModelFile
+from rewriter.model.protos import copy_fields
+from rewriter.runtime import probe, rounding
+from rewriter.runtime.backend import RunError, one_line
+from rewriter.runtime.feeds import Feed, is_float
+from rewriter.runtime.runners import Runner
+
+Kernel = Callable[[Feed], Feed]
+
+_NARROWER = (*rounding.NARROW, TensorProto.FLOAT)
+# How many of their first operands these are linear in, one at a time.
+_LINEAR = {"Conv": 3, "ConvTranspose": 3, "AveragePool": 1, "GlobalAveragePool": 1, "Resize": 1, "Upsample": 1}
+_SINGLE_INSIDE = ("Shrink", "GroupNormalization")  # ONNX Runtime takes float64, and computes in float32
+_MAGNIFIED = 2.0**20  # far above any bias
+
+
+class WideRunner:
+    """Its first run is the anchor: later ones are exact to float64 in how they differ from it."""
+
+    def __init__(self, file: ModelFile) -> None:
+        self.file = probe.copy_of(probe.inlined(file))
+        graph = self.file.proto.graph
+        rounding.retype(graph, folder := str(file.folder or ""), _NARROWER, TensorProto.DOUBLE)
+        self.weights = {tensor.name: numpy_helper.to_array(tensor, folder) for tensor in graph.initializer}
+        del graph.initializer[:]
+        self.steps = [(node, list(dict.fromkeys(probe.reads(node)))) for node in graph.node]
+        self.kernels: dict[int, Kernel] = {}
+
+    def run(self, feed: Feed) -> Feed:
+        """Every tensor's values."""
+        values = self.weights | {name: _as(value, np.float64) for name, value in feed.items()}
+        return self.rerun(values, None)
+
+    def rerun(self, values: Feed, changed: Collection[str] | None) -> Feed:
+        """The same, computing again only what follows from the `changed` values."""
+        values, stale = dict(values), set(changed or ())
+        for index, (node, reads) in enumerate(self.steps):
+            if changed is None or not stale.isdisjoint(reads):
+                operands = {name: values[name] for name in reads if name in values}
+                if index not in self.kernels:
+                    self.kernels[index] = self._kernel(node, operands)
+                values |= {name: _as(value, np.float64) for name, value in self.kernels[index](operands).items()}
+                stale.update(node.output)
+        return values
+
+    def _kernel(self, node: NodeProto, anchor: Feed) -> Kernel:
+        if host := self.file.host_operator(node):
+            return lambda given: dict(zip(node.output, host([given.get(name) for name in node.input]), strict=False))
+        if node.op_type not in _SINGLE_INSIDE:
+            with suppress(RunError):
+                (wide := self._on_the_runtime(node, anchor, np.float64))(anchor)  # some kernels refuse only now
+                return wide
+        single = self._on_the_runtime(node, anchor, np.float32)
+        if node.op_type in _LINEAR:
+            return _linearised(single, anchor, node.input[: _LINEAR[node.op_type]])
+        with suppress(RunError):  # the interpreter has its faults, so the runtime must bear it out
+            wide = _interpreted(self._alone(node, anchor).proto)
+            want, got = single(anchor), wide(anchor)
+            if all(_is_close(want[name], got[name]) for name in want):
+                return wide
+        return single
+
+    def _on_the_runtime(self, node: NodeProto, anchor: Feed, dtype: type) -> Kernel:
+        domain = standard_domain(node.domain)
+        formals = schemas.input_type_names(node.op_type, versions(self.file.proto.opset_import).get(domain, 1), domain)
+        fixed = {name for name, formal in zip(node.input, formals, strict=False) if formal == "tensor(float)"}
+
+        def typed(given: Feed) -> Feed:
+            return {name: _as(value, np.float32 if name in fixed else dtype) for name, value in given.items()}
+
+        file = self._alone(node, typed(anchor))
+        if dtype is np.float32:
+            rounding.retype(file.proto.graph, "", (TensorProto.DOUBLE,), TensorProto.FLOAT)
+        runner = Runner(file, "ort-cpu")
+        return lambda given: runner.infer(typed(given))
+
+    def _alone(self, node: NodeProto, operands: Feed) -> ModelFile:
+        if not all(isinstance(value, np.ndarray) for value in operands.values()):
+            raise RunError(f"node {probe.label(node)!r} reads a value that is not a tensor")
+        model = ModelProto()
+        copy_fields(self.file.proto, model, but=("graph",))
+        types = {name: helper.np_dtype_to_tensor_dtype(value.dtype) for name, value in operands.items()}
+        inputs = [helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()]
+        outputs = [ValueInfoProto(name=name) for name in node.output if name]
+        model.graph.CopyFrom(helper.make_graph([node], "node", inputs, outputs))
+        return ModelFile(model, origin=self.file)
+
+
+def _as(value: Any, dtype: type) -> Any:
+    is_real = isinstance(value, np.ndarray | np.generic) and is_float(np.asarray(value))
+    return np.asarray(value, dtype) if is_real else value
+
+
+def _is_close(want: Array, got: Array) -> bool:
+    size = np.abs(want[np.isfinite(want)]).max(initial=0)
+    return want.shape == np.shape(got) and np.allclose(got, want, 1e-3, 1e-4 * size, equal_nan=True)
+
+
+def _linearised(single: Kernel, anchor: Feed, linear: Sequence[str]) -> Kernel:
+    """f(x + d) = f(x) + f(d) - f(0). In float32 that keeps the digits of a small d, which x + d would lose."""
+    ((result, base),) = single(anchor).items()
+
+    @cache
+    def offset(name: str) -> Array:
+        return np.asarray(single(anchor | {name: np.zeros(anchor[name].shape)})[result], np.float64)
+
+    def kernel(given: Feed) -> Feed:
+        total = base.astype(np.float64)
+        for name in filter(None, linear):
+            if given[name] is not anchor[name] and (size := np.abs(d := given[name] - anchor[name]).max(initial=0)):
+                total += (single(anchor | {name: d * (_MAGNIFIED / size)})[result] - offset(name)) * (size / _MAGNIFIED)
+        return {result: total}
+
+    # With one tensor as two operands, it is not linear in that.
+    return kernel if len(set(linear)) == len(linear) else single
+
+
+def _interpreted(model: ModelProto) -> Kernel:
+    from onnx.reference import ReferenceEvaluator
+    from onnx.reference.op_run import OpRun
+
+    node = model.graph.node[0]
+    if node.op_type == "GroupNormalization" and versions(model.opset_import)[""] >= 21:
+        kept = [each for each in node.attribute if each.name != "stash_type"]
+        node.ClearField("attribute")
+        node.attribute.extend([*kept, helper.make_attribute("stash_type", TensorProto.DOUBLE)])
+
+    class Erf(OpRun):
+        """The interpreter's own rounds to float32."""
+
+        def _run(self, x: Array) -> tuple[Array]:
+            return (np.vectorize(math.erf, otypes=[np.float64])(x),)
+
+    @cache
+    def evaluator() -> ReferenceEvaluator:
+        return ReferenceEvaluator(model, new_ops=[Erf])
+
+    def kernel(given: Feed) -> Feed:
+        try:
+            with np.errstate(all="ignore"):
+                return dict(zip(evaluator().output_names, evaluator().run(None, given), strict=True))
+        except Exception as error:  # it raises whatever NumPy does
+            raise RunError(one_line(error)) from error
+
+    return kernel
