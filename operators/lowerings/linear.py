@@ -15,6 +15,7 @@ from operators.views.frame import frame_for
 from operators.views.layers import Layers
 from operators.views.layout import C, H, W
 from operators.views.linear import linear
+from operators.views.planes import joined
 from operators.views.reduce import reduce
 from operators.views.value import Value, View
 
@@ -88,7 +89,7 @@ class Centre(Lowering):
             yield Case.graph(text, Input((1, 5, 24), range=(9, 11)), weights(*scale))
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:
-        x, axes, gain = layers.value(node.inputs[0]), node["axes"], node["gain"]
+        x, axes, gain = joined(layers, layers.value(node.inputs[0])), node["axes"], node["gain"]
         count = x.shape[axes[0]]
 
         def at_once() -> Value:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from operators.base import Case, Node, require
+from operators.base import Case, Limits, Node, require
 from operators.lowerings.lowering import Lowering
 from operators.views import moves
 from operators.views.frame import frame_for
@@ -25,6 +25,9 @@ class Softmax(Lowering):
         yield Case([(1, 6, 4, 5)], axis=1).at_opset(11)
         yield Case([(1, 20, 1025)]).declined("1025")
         yield Case([(2, 7)]).using(target="dla-xavier").declined("Softmax")
+
+    def screen(self, node: Node, limits: Limits) -> None:
+        require(limits.softmax, "this DLA has no Softmax layer")
 
     def reconstruct(self, node: Node, layers: Layers) -> Value:
         axis = node.axis()

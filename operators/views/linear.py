@@ -63,6 +63,11 @@ def _grouped(layers: Layers, x: View, frame: Frame, axis: int, matrices: Array) 
     groups = len(channels) // inputs
     blocks = channels.reshape(groups, inputs) // inputs
     if (blocks != blocks[:, :1]).any():
+        if outputs == 1 and layers.finite:  # a sum over planes: far fewer weights than putting the channels in order
+            layers.budget.reserve(groups * len(channels))
+            dense = np.zeros((groups, len(channels), 1, 1))
+            dense[np.arange(groups)[:, None], channels.reshape(groups, inputs)] = matrices[..., None]
+            return frame.with_axis(axis, 1).view(convolve(layers, tensor, Kernel(dense)))
         tensor, channels = stored.gather(layers, tensor, C, channels), np.arange(len(channels))
     if groups > len(matrices):
         layers.budget.reserve(groups * inputs * outputs)

@@ -265,14 +265,16 @@ def join(layers: Layers, operands: Sequence[Operand], axis: int) -> View:
         beside = frame.stored[C] // total
         tables = [order.reshape(beside, -1) + start for (_, order), start in zip(held, starts, strict=False)]
         return frame.view(layers.concat([tensor for tensor, _ in held]), np.concatenate(tables, 1).ravel())
-    blocks, gap = [], 0
+    blocks, gap = list[tuple[Tensor, int]](), 0
     for x, f in zip(parts, own, strict=True):
         if isinstance(x, np.ndarray):
             gap += x.shape[axis]
         else:
-            blocks.append(stored.pad(layers, realise(layers, enter(layers, x, f), channels), home, gap, 0))
+            blocks.append((realise(layers, enter(layers, x, f), channels), gap))
             gap = 0
-    y = stored.pad(layers, stored.join(layers, blocks, home), home, 0, gap)
+    (first, before), *rest = blocks
+    y = stored.join(layers, [first, *(stored.pad(layers, block, home, own, 0) for block, own in rest)], home)
+    y = stored.pad(layers, y, home, before, gap)
     constants = [x for x in parts if isinstance(x, np.ndarray)]
     if any(x.any() for x in constants):
         shape = np.broadcast_shapes(*(resized(x.shape, axis, 1) for x in constants))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from operators.views.layout import C, H, W
 from operators.views.value import Pieces, Value, View, pieces, spans
 
 SPATIAL = (2, 3, 4)
+_FEW_PLANES = 4
 
 
 def is_planar(x: Value, axis: int) -> bool:
@@ -23,6 +25,15 @@ def is_planar(x: Value, axis: int) -> bool:
     if isinstance(x, Pieces):
         return all(is_planar(part, axis) for part in x.parts)
     return x.on_dla and x.layout.homes(axis) <= {C, None}
+
+
+def joined(layers: Layers, x: Value) -> Value:
+    """Many planes side by side on C, if they fit: for a form of many steps, which would all be repeated on each."""
+    if not (isinstance(x, Pieces) and len(x.shape) > 4 and len(x.parts) > _FEW_PLANES and is_planar(x, x.axis)):
+        return x
+    first = x.parts[0]
+    channels = len(first.layout.tables[C]) // first.shape[x.axis] if isinstance(first, View) else math.inf
+    return moves.whole(layers, x) if channels * x.shape[x.axis] <= layers.limits.axis else x
 
 
 class Volume:

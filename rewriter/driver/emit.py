@@ -74,7 +74,7 @@ class _Emitter:
         current = substitute(node, self.constants) if self.constants else node
         if node.hold:
             self.result.declined[node] = Decline(node.hold.reason)
-        elif node not in self.kept and not self._is_fine(current):
+        elif node not in self.kept and (node.members or not self._is_fine(current)):
             try:
                 with self._making(node):
                     self.result.rewritten[node] = self._rewrite(current, selected=False)

@@ -26,15 +26,15 @@ def judge(node: Node, limits: Limits) -> Tier:
     tensors = [tensor for tensor in (*node.inputs, *node.outputs) if tensor is not ABSENT and tensor.data is None]
     for tensor in tensors:
         _check_tensor(tensor, limits)
-    batches = {tensor.dims[0] for tensor in tensors}
-    if len(batches) > 1:
-        raise BatchDecline(f"the batch size changes ({' and '.join(map(str, sorted(batches)))})")
     if node.op not in (*ELEMENTWISE, "Concat"):
         require(not node.inputs[0].is_constant, "its first operand is a constant")
         require(
             all(tensor.is_constant or tensor is ABSENT for tensor in node.inputs[1:]),
             "its weights or parameters are computed at run time",
         )
+    batches = {tensor.dims[0] for tensor in tensors}
+    if len(batches) > 1:
+        raise BatchDecline(f"the batch size changes ({' and '.join(map(str, sorted(batches)))})")
     return RULES[node.op](node, limits)
 
 

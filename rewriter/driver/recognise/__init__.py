@@ -3,7 +3,7 @@
 from operators.base import Serves
 from operators.ir import Decline, Graph, Node, bounds
 from rewriter.driver.policy import Policy
-from rewriter.driver.recognise import blocks, curves, norms, softmax
+from rewriter.driver.recognise import blocks, curves, norms, pools, softmax
 from rewriter.driver.recognise.index import Index
 
 __all__ = ["recognise"]
@@ -16,6 +16,7 @@ _FINDERS = (
     softmax.find_logarithm,
     norms.find,
     blocks.find,
+    pools.find,
 )
 
 

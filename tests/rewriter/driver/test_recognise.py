@@ -137,3 +137,22 @@ def test_a_finite_mask_stands_in_only_where_a_hidden_row_stays_the_same(row, sta
     mask[2] = row
     built = model("(float[1,6,6] x) => (float[1,6,6] y) { s = Add(x, mask)  y = Softmax(s) }", mask=mask)
     assert bool(rewrite(built, verify=False).approximations) == stand_in
+
+
+@pytest.mark.parametrize(
+    ("before", "pool", "layers"),
+    [("Relu", "MaxPool", []), ("Tanh", "AveragePool", []), ("Tanh", "MaxPool", ["Conv", "Conv"])],
+)
+def test_zeros_before_a_pool_become_its_padding_unless_they_could_be_the_maximum(before, pool, layers):
+    text = f"""(float[1,3,8,8] x) => (float[1,3,4,4] y) {{
+        a = {before}(x)  p = Pad(a, pads)  y = {pool}<kernel_shape=[3,3], strides=[2,2]>(p) }}"""
+    report = rewrite(model(text, pads=np.array([0, 0, 1, 1] * 2)))
+    assert report.passed
+    assert [node.op_type for node in report.model.graph.node] == [before, *layers, pool]
+
+
+def test_a_spelled_out_softmax_that_dla_has_becomes_that_layer():
+    text = "(float[1,5,4,4] x) => (float[1,5,4,4] y) { e = Exp(x)  s = ReduceSum(e, axes)  y = Div(e, s) }"
+    report = rewrite(model(text, axes=np.array([1])))
+    assert report.passed
+    assert [node.op_type for node in report.model.graph.node] == ["Softmax"]
