@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from operators.ir import require
 from operators.ir.decline import SizeDecline, WeightDecline
-from operators.ir.kinds import FILL, RECURRENT
+from operators.ir.kinds import RECURRENT, SCATTER_CHAIN
 
 # Past these the rewrite itself would run out of memory or time, so no option lifts them.
 MOST_VALUES = 1 << 26  # of one new constant
@@ -23,7 +23,7 @@ class Budget:
     lifted: bool = True  # only the hard limits decline
 
     def layers_for(self, op: str) -> int:
-        return LAYERS_PER_LOOP if op in (*RECURRENT, FILL) else LAYERS_PER_NODE
+        return LAYERS_PER_LOOP if op in (*RECURRENT, SCATTER_CHAIN) else LAYERS_PER_NODE
 
     def reserve(self, values: int) -> None:
         """Declines a new constant of this size, unless it is affordable."""

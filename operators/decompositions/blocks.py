@@ -9,7 +9,7 @@ import numpy as np
 from operators.base import Array, Builder, Case, Decomposition, Node, Tensor, weights
 from operators.base.terms import SPELLED_OUT, real
 from operators.decompositions.indexing import only_moving_axis
-from operators.ir.kinds import FILL
+from operators.ir.kinds import SCATTER_CHAIN
 
 Block: TypeAlias = tuple[range, ...]  # a stretch of each axis
 Write: TypeAlias = tuple[Block, Tensor]
@@ -68,10 +68,10 @@ def _grid(*stretches: Sequence[int]) -> Array:
 class BlockWrites(Decomposition):
     """Concats of the updates and of what they leave of the data, for a run of ScatterNDs that each write a block"""
 
-    ops = ("ScatterND", FILL)
+    ops = ("ScatterND", SCATTER_CHAIN)
 
     def matches(self, node: Node) -> bool:
-        if node.op == FILL:
+        if node.op == SCATTER_CHAIN:
             return node.domain == SPELLED_OUT
         data, indices, _ = node.inputs
         return bool(block_of(node)) and (data.is_constant or only_moving_axis(indices.array, data) is None)

@@ -62,23 +62,23 @@ class Sin(Decomposition):
     """t * p(t * t), with t = x mirrored at the crests until it is within pi / 2; Cos(x) is Sin(pi / 2 - abs(x))"""
 
     ops = ("Sin", "Cos")
-    approximation = Approximation(f"abs(x) <= {LARGEST_ANGLE}, {SHOWN}", 2e-5, 6e-2, magnifiable=True)
+    approximation = Approximation(f"abs(x) <= {LARGEST_ANGLE}, proved or seen", 2e-5, 6e-2, magnifiable=True)
 
     def generate(self) -> Iterator[Case]:
         for op in self.ops:
             yield _of_clipped(op, -1.5, 1.5)
             yield _of_clipped(op, -float(LARGEST_ANGLE), float(LARGEST_ANGLE))
-            yield Case([Input((2, 30, 3), range=(-15, 15))]).of(op).using(load_inputs=True)
+            yield Case([Input((2, 30, 3), range=(-126, 126))]).of(op).using(load_inputs=True)
         yield Case([Input((2, 30), np.float16, (0, 3))]).using(load_inputs=True)
         yield _of_clipped("Cos", 0.0, 200.0).declined("FP16")
-        yield Case([Input((2, 30), range=(0, 20))]).using(load_inputs=True).declined("even by the given inputs")
+        yield Case([Input((2, 30), range=(100, 200))]).using(load_inputs=True).declined("even by the given inputs")
         yield Case([(2, 5)]).declined("--load-inputs")
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         reason = f"its angle is not known to stay within {LARGEST_ANGLE}, past which FP16 holds too little of it"
         require(bounds.is_in_range(node), reason, RangeDecline)
-        t, (low, high) = finite(real(node.inputs[0])), bounds.proven(node.inputs[0])
-        reach = min(max(-low, high), LARGEST_ANGLE)
+        t, known = finite(real(node.inputs[0])), bounds.of(node.inputs[0])
+        reach = max(-known.low, known.high, LARGEST_ANGLE if known.observed else 0)
         if node.op == "Cos":
             t, reach = math.pi / 2 - b.op("Abs", t), reach - math.pi / 2
         # Each pair of mirrors leaves a third of the range, and does not round what lies between them.

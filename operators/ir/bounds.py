@@ -132,7 +132,8 @@ def is_in_range(node: Node) -> bool:
     """Whether an Exp, Sin or Cos stays within the sizes that its DLA form is built for."""
     if node.op == "Exp":
         return of(node.outputs[0]).high <= float(np.exp(LARGEST_EXPONENT))
-    return max(_magnitude(_interval(node.inputs[0]))) <= LARGEST_ANGLE
+    angle = of(node.inputs[0])
+    return max(-angle.low, angle.high) <= LARGEST_ANGLE * (MARGIN if angle.observed else 1)
 
 
 def observe(tensor: Tensor, low: float, high: float, also: Sequence[float] = (), *, by_size: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 from operators.decompositions.blocks import block_of
 from operators.ir import Node
-from operators.ir.kinds import FILL
+from operators.ir.kinds import SCATTER_CHAIN
 from rewriter.driver.recognise.index import Index
 
 
@@ -18,4 +18,4 @@ def find(end: Node, index: Index) -> Node | None:
     if len(writes) < 2:
         return None
     inputs = [writes[0].inputs[0], *(write.inputs[2] for write in writes)]
-    return index.form(FILL, inputs, end, blocks=[block_of(write) for write in writes])
+    return index.form(SCATTER_CHAIN, inputs, end, blocks=[block_of(write) for write in writes])

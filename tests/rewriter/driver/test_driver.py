@@ -104,9 +104,9 @@ def test_a_detection_head_runs_on_each_map_and_is_joined_at_the_edge():
 
 
 def test_a_little_island_between_gpu_layers_is_not_made():
-    original = model("(float[1,4,5,5] x) => (float[1,4,5,5] y) { a = Sin(x)  n = Neg(a)  y = Cos(n) }")
+    original = model("(float[1,4,5,5] x) => (float[1,4,5,5] y) { a = Sin(x)  n = Neg(a)  y = Atan(n) }")
     report = rewritten(original)
-    assert ops(report) == ["Sin", "Neg", "Cos"]
+    assert ops(report) == ["Sin", "Neg", "Atan"]
     assert any("island" in left.declined and left.nodes == ("Neg_1",) for left in report.left)
 
 
