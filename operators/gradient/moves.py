@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.base import Builder, Case, Input, Node, Tensor, ints
+from operators.base.builder import OPSET
 from operators.gradient.picks import scattered
 from operators.gradient.rule import Backward, Composite, known_as, padded, reshaped, spread, unbroadcast, zeros
 from operators.ir.kinds import BLOCK_MOVES, RESHAPES
@@ -138,7 +139,7 @@ class PadGradient(Backward):
         yield Case([(3, 4), ints(1, -1, 0, 2), ()])
         yield Case([(2, 4)], pads=[0, 3, 1, 2], mode="reflect").at_opset(10)
         yield Case([(3, 2), ints(2, 1), None, ints(-2)], mode="wrap").at_opset(19)
-        text = '(float[N,3] x, int64[4] p) => (float[N,M] y) { y = Pad<mode="edge">(x, p) }'
+        text = '(float[N,L] x, int64[4] p) => (float[N,M] y) { y = Pad<mode="edge">(x, p) }'
         yield Case.graph(text, (2, 3), ints(0, 2, 0, 1))
 
     def backward(self, node: Node, index: int, g: Tensor, b: Builder) -> Tensor | None:
@@ -149,10 +150,14 @@ class PadGradient(Backward):
         for axis, (before, after) in zip(axes, np.reshape(node["pads"], (2, -1)).T.tolist(), strict=True):
             if mode == "constant" or max(before, after) <= 0:
                 g = padded(b, g, axis, -before, -after)
+                continue
+            length, pads = extent(b, x, axis), [max(before, 0), max(after, 0)]
+            inside = padded(b, count_to(b, length), 0, min(before, 0), min(after, 0))
+            if inside.is_constant:
+                places = b.constant(np.pad(inside.array, pads, mode))
             else:
-                inside = np.arange(x.length(axis))[max(-before, 0) : x.length(axis) + min(after, 0)]
-                places = b.constant(np.pad(inside, (max(before, 0), max(after, 0)), mode))
-                g = scattered(b, g, axis, places, extent(b, x, axis))
+                places = b.op("Pad", inside, pads, mode=mode, opset=max(node.opset, OPSET))
+            g = scattered(b, g, axis, places, length)
         return g
 
     def _by_value(self, node: Node, g: Tensor, b: Builder) -> Tensor:

@@ -28,10 +28,11 @@ def _transposed(b: Builder, g: Tensor, w: Tensor, windows: Sequence[Window], gro
         else:
             surplus.append(each.after - each.stride + 1)
             open_axes += [axis] * (each.stride > 1)
-    pads = [*(each.before for each in windows), *(max(count, 0) for count in surplus)]
+    cropped = [min(each.before, each.extent - 1) for each in windows]  # more could leave nothing
+    pads = [*cropped, *(max(count, 0) for count in surplus)]
     y = b.op("ConvTranspose", g, w, group=group, pads=pads, **_geometry(windows))
-    for axis, count in enumerate(surplus, 2):
-        y = padded(b, y, axis, 0, max(-count, 0))
+    for axis, (each, done, count) in enumerate(zip(windows, cropped, surplus, strict=True), 2):
+        y = padded(b, padded(b, y, axis, 0, max(-count, 0)), axis, done - each.before, 0)
     if open_axes:
         y = b.op("Slice", y, [0] * len(open_axes), vector(b, [extent(b, like, axis) for axis in open_axes]), open_axes)
     return known_as(y, like)
@@ -78,6 +79,7 @@ class ConvGradient(Backward):
         yield Case([(2, 2, 6), (2, 1, 3)], group=2, strides=[2], auto_pad="SAME_LOWER").at_opset(10)
         yield Case([(1, 1, 3, 4, 3), (2, 1, 2, 2, 1)], dilations=[1, 2, 1], pads=[2, 0, 1, 0, 1, 0])
         yield Case([(1, 2, 4, 4), (2, 2, 1, 1)], strides=[2, 2], auto_pad="VALID")
+        yield Case([(1, 1, 2, 3), (2, 1, 1, 1)], strides=[3, 2], pads=[1, 2, 0, 0])
         text = """(float[N,1,H,W] x, float[2,1,3,3] w) => (float[N,2,A,B] y) {
             y = Conv<strides=[2,1], pads=[1,1,0,1]>(x, w) }"""
         yield Case.graph(text, (2, 1, 5, 3))

@@ -14,7 +14,7 @@ from operators.ir.reader import standard_domain, versions
 from rewriter.model.file import ModelFile
 from rewriter.model.protos import copy_fields
 from rewriter.runtime import probe, rounding
-from rewriter.runtime.backend import RunError, one_line
+from rewriter.runtime.backend import LoadError, RunError, one_line
 from rewriter.runtime.feeds import Feed, is_float
 from rewriter.runtime.runners import Runner
 
@@ -63,7 +63,10 @@ class WideRunner:
             with suppress(RunError):
                 (wide := self._on_the_runtime(node, anchor, np.float64))(anchor)  # some kernels refuse only now
                 return wide
-        single = self._on_the_runtime(node, anchor, np.float32)
+        try:
+            single = self._on_the_runtime(node, anchor, np.float32)
+        except LoadError:
+            return _interpreted(self._alone(node, anchor).proto)
         if node.op_type in _LINEAR:
             return _linearised(single, anchor, node.input[: _LINEAR[node.op_type]])
         with suppress(RunError):  # the interpreter has its faults, so the runtime must bear it out

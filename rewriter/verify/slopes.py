@@ -1,14 +1,15 @@
-"""Holds the expansion of each Gradient against finite differences, before it stands in for the original.
+"""Holds the expansion of each Gradient against finite differences, since it stands in for the original.
 
 A large tensor is judged along random directions: an error e in a gradient moves the slope along one by about |e|.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cached_property
 
 import numpy as np
+from onnx import NodeProto
 
 from operators.gradient.tape import is_gradient, named
 from operators.ir import Array
@@ -25,11 +26,41 @@ from rewriter.runtime.runners import open_runner
 from rewriter.runtime.wide import WideRunner
 from rewriter.verify.tolerance import default_tolerance, typical_size
 
-STEPS = (1e-7, 1e-9, 1e-5, 1e-3)  # the smaller one crosses fewer kinks; the larger serve kernels in float32
+STEPS = (1e-7, 1e-9, 1e-5, 1e-3)  # the smaller one crosses fewer kinks; the larger ones show fainter slopes
 MOST_SAMPLES, MOST_DIRECTIONS = 3, 8
 _WORK = 25_000_000  # elements computed for each Gradient on each sample, unless one direction for each tensor is more
-_RESOLUTION = 1e-7  # of a slope, relative to y over x
+_ROUNDING = 1e-14  # of y in float64, relatively
+_NEGLIGIBLE = 1e-7  # a slope that is so much smaller than y over x may be float32's rounding of 0
 _NUDGE = 1e-4
+
+
+class _WrongError(Exception):
+    """Finite differences leave no doubt."""
+
+
+@dataclass(frozen=True)
+class _Direction:
+    vector: Array
+    words: str
+    size: float  # that a slope along it typically has
+
+    def slope(self, gradient: Array) -> float:
+        moved = self.vector != 0
+        return float(np.sum(gradient[moved] * self.vector[moved]))
+
+
+@dataclass
+class _Claim:
+    """The expansion's values on one sample."""
+
+    expansion: ModelFile
+    feed: Feed
+    values: Feed
+
+    @cached_property
+    def exact(self) -> Feed:
+        """In float64, where a value does not fall on the other side of a kink."""
+        return WideRunner(self.expansion).run(self.feed)
 
 
 @dataclass
@@ -45,42 +76,34 @@ class SlopeCheck:
         if not gradients_in(self.original.proto) or not feeds:
             return result
         try:
-            fault = self._fault(feeds[:MOST_SAMPLES])
+            self._check(feeds[:MOST_SAMPLES])
+        except _WrongError as fault:
+            return Comparison("failed", f"The gradient is wrong: {fault}.", samples=result.samples)
         except RunError as error:
             return _partial(result, f"no finite differences could be taken ({error})")
-        if fault:
-            return Comparison("failed", f"The gradient is wrong: {fault}.", samples=result.samples)
         if unsure := [name for name, count in self.agreed.items() if not count]:
-            return _partial(result, f"finite differences cannot judge {unsure[0]!r}, for kinks or values not finite")
+            return _partial(result, f"{unsure[0]!r} is at kinks, not finite, or too faint for finite differences")
         if not self.agreed or result.status in ("failed", "not verified"):
             return result
-        apart = f"; {self.undecided} more met a kink or a value not finite" if self.undecided else ""
-        note = (
-            f"The gradient agrees with finite differences in {counted(sum(self.agreed.values()), 'direction')}{apart}."
+        directions = counted(sum(self.agreed.values()), "direction")
+        apart = f"; they could not judge {self.undecided:,} more" if self.undecided else ""
+        return replace(
+            result, summary=f"{result.summary} Finite differences confirm the gradient in {directions}{apart}."
         )
-        return replace(result, summary=f"{result.summary} {note}")
 
-    def _fault(self, feeds: Sequence[Feed]) -> str:
+    def _check(self, feeds: Sequence[Feed]) -> None:
         file = probe.cut(self.original, probe.output_names(self.original.proto))
         nodes = [node for node in file.proto.graph.node if is_gradient(node)]
         if len(nodes) < len(gradients_in(file.proto)):
             raise RunError("a Gradient is inside a subgraph or a function")
         file = probe.inlined(file)
         for node in nodes:
-            outputs = {y: x for y, x in zip(node.output, named(node)[1], strict=False) if y}
-            claim = expanded(probe.cut(file, list(dict.fromkeys([*node.input, *outputs]))), self.shapes)
-            if gradients_in(claim.proto):  # the comparison has said that it stops there
-                continue
-            runner = open_runner(claim)
-            for feed in map(self._nudged, feeds):
-                values = feed | runner.infer(feed)
-                differences = Differences(file, node, values)
-                exact = cache(lambda claim=claim, feed=feed: WideRunner(claim).run(feed))
-                share = _WORK // (differences.cost + 1) // len(outputs)
-                for output, x in outputs.items():
-                    if fault := self._by(differences, x, output, values[output], exact, share):
-                        return f"{output!r}, of node {probe.label(node)!r}, {fault}"
-        return ""
+            wanted = dict.fromkeys(filter(None, (*node.input, *node.output)))
+            expansion = expanded(probe.cut(file, list(wanted)), self.shapes)
+            if not gradients_in(expansion.proto):  # else the comparison has said that it stops there
+                runner = open_runner(expansion)
+                for feed in map(self._nudged, feeds):
+                    self._check_sample(file, node, _Claim(expansion, feed, feed | runner.infer(feed)))
 
     def _nudged(self, feed: Feed) -> Feed:
         """Zeros and flat patches sit on kinks, where there is no slope to compare with."""
@@ -91,51 +114,57 @@ class SlopeCheck:
 
         return {name: moved(x) if isinstance(x, np.ndarray) and is_float(x) else x for name, x in feed.items()}
 
-    def _by(
-        self, differences: Differences, x: str, output: str, claimed: Array, exact: Callable[[], Feed], share: int
-    ) -> str:
-        if claimed.shape != (shape := differences.values[x].shape):
-            return f"has shape {list(claimed.shape)}, expected {list(shape)}"
-        self.agreed.setdefault(output, int(not claimed.size))
-        rtol = default_tolerance(self.original.proto).rtol
-        floor = _RESOLUTION * float(np.linalg.norm(differences.values[differences.y])) / differences.scale(x)
-        for where, direction, size in self._directions(claimed, share):
-            seen: list[Slopes] = []
-            for claims in _claims(claimed, lambda: exact()[output], direction):
-                found = [differences.along(x, direction, step) for step in STEPS[len(seen) : len(seen) + 1]]
-                seen += found
-                allowance = rtol * (abs(claims[0]) + size) + floor
-                if any(abs(claim - each.central) <= allowance < np.inf for claim in claims for each in seen):
-                    self.agreed[output] += 1
-                    break
-            else:
-                if (slope := _settled(seen, claims[0])) is not None:
-                    return f"gives a slope of {claims[0]:.6g} {where}, and finite differences give {slope:.6g}"
-                self.undecided += 1
-        return ""
+    def _check_sample(self, file: ModelFile, node: NodeProto, claim: _Claim) -> None:
+        differences = Differences(file, node, claim.values)
+        outputs = {output: x for output, x in zip(node.output, named(node)[1], strict=False) if output}
+        for output, x in outputs.items():
+            claimed, shape = claim.values[output], differences.values[x].shape
+            if claimed.shape != shape:
+                raise _WrongError(f"{output!r} has shape {list(claimed.shape)}, expected {list(shape)}")
+            self.agreed.setdefault(output, int(not claimed.size))
+            for direction in self._directions(claimed, _WORK // (differences.cost + 1) // len(outputs)):
+                agrees = self._agrees(differences, x, direction, claim, output)
+                self.agreed[output] += agrees
+                self.undecided += not agrees
 
-    def _directions(self, claimed: Array, affordable: int) -> Iterator[tuple[str, Array, float]]:
-        """Each in words, as a tensor, and with the size that a slope along it typically has."""
+    def _directions(self, claimed: Array, affordable: int) -> Iterator[_Direction]:
         if claimed.size <= max(affordable, 1):
+            size = typical_size(claimed)
             for index in np.ndindex(claimed.shape):
                 unit = np.zeros(claimed.shape)
                 unit[index] = 1
-                yield f"at {list(index)}", unit, typical_size(claimed)
-            return
-        for _ in range(min(max(affordable, 1), MOST_DIRECTIONS)):
+                yield _Direction(unit, f"at {list(index)}", size)
+        else:
             size = float(np.linalg.norm(claimed.astype(np.float64)))
-            yield "along a random direction", self.random.standard_normal(claimed.shape), size
+            for _ in range(min(max(affordable, 1), MOST_DIRECTIONS)):
+                yield _Direction(self.random.standard_normal(claimed.shape), "along a random direction", size)
 
+    def _agrees(self, differences: Differences, x: str, direction: _Direction, claim: _Claim, output: str) -> bool:
+        """False if finite differences cannot tell."""
+        claimed, seen = direction.slope(claim.values[output]), []
+        allowance = self._rtol * (abs(claimed) + direction.size)
+        natural = float(np.linalg.norm(differences.values[differences.y])) / differences.scale(x)
+        if not claim.values[output].any():  # it has no size of its own to be judged by
+            allowance = _ROUNDING * natural / STEPS[0]
+        for step in STEPS:
+            seen.append(differences.along(x, direction.vector, step))
+            is_resolved, found = _ROUNDING * natural / step <= allowance < np.inf, seen[-1].central
+            if is_resolved and (
+                abs(claimed - found) <= allowance or abs(direction.slope(claim.exact[output]) - found) <= allowance
+            ):
+                return True
+        if not np.isfinite(claimed):  # float32 may overflow in the original too, as in the Log of a Softmax
+            allowance = self._rtol * abs(claimed := direction.slope(claim.exact[output]))
+        slope = _settled(seen, claimed)
+        if slope is None or abs(claimed - slope) <= allowance + _NEGLIGIBLE * natural:
+            return False
+        raise _WrongError(
+            f"{output!r} has a slope of {claimed:.6g} {direction.words}; finite differences give {slope:.6g}"
+        )
 
-def _claims(claimed: Array, exact: Callable[[], Array], direction: Array) -> Iterator[list[float]]:
-    """For each step, the slopes that count as the expansion's. In float32 it may fall on the other side of a kink."""
-
-    def slope(gradient: Array) -> float:
-        return float(np.sum(gradient[direction != 0] * direction[direction != 0]))
-
-    yield (claims := [slope(claimed)])
-    claims += [slope(exact())] if np.isfinite(claims[0]) else []
-    yield from [claims] * len(STEPS[1:])
+    @cached_property
+    def _rtol(self) -> float:
+        return default_tolerance(self.original.proto).rtol
 
 
 def _settled(seen: Sequence[Slopes], claim: float) -> float | None:
@@ -148,6 +177,6 @@ def _settled(seen: Sequence[Slopes], claim: float) -> float | None:
 
 
 def _partial(result: Comparison, reason: str) -> Comparison:
-    if not result.passed:
-        return result if result.status == "failed" else replace(result, warnings=(*result.warnings, f"Also, {reason}."))
-    return replace(result, status="partial", summary=f"Not verified in full: {reason}. The rest agrees.")
+    if result.passed:
+        return replace(result, status="partial", summary=f"Not verified in full: {reason}. The rest agrees.")
+    return result if result.status == "failed" else replace(result, warnings=(*result.warnings, f"Also, {reason}."))

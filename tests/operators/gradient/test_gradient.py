@@ -15,7 +15,7 @@ X, Z = normal(2, 3), normal(4, 3)[2:]
 
 def expanded(source, **options):
     report = rewrite(source, **{"target": "tensorrt", "strict": True} | options)
-    assert "finite differences" in report.verification.summary
+    assert "Finite differences confirm" in report.verification.summary
     assert "Gradient" not in ops(report.model)
     onnx.checker.check_model(report.model, full_check=True)
     return report.model

@@ -50,6 +50,17 @@ def test_a_kink_that_no_input_moves_off_decides_nothing():
     assert "kinks" in result.summary
 
 
+def test_a_gradient_too_faint_to_measure_is_not_called_right():
+    text = """(float[3] x) => (float[3] dx) { s = Mul(x, tiny)  y = Cos(s)  dx = Gradient<xs=["x"], y="y">(x) }"""
+    assert rewrite(with_gradient(text, tiny=np.float32(1e-9)), target="tensorrt").verification.status == "partial"
+
+
+def test_an_overflow_of_float32_in_the_original_is_no_wrong_rule():
+    text = """(float[3] x) => (float[3] dx) { s = Softmax(x)  y = Log(s)  dx = Gradient<xs=["x"], y="y">(x) }"""
+    feeds = [{"x": np.array(values, np.float32)} for values in ([1, 2, 3], [-200, 1, 2])]
+    assert rewrite(with_gradient(text), target="tensorrt", load_inputs=feeds).verification.passed
+
+
 def test_compare_takes_the_original_as_the_truth(monkeypatch):
     source = saliency(4)
     right = rewrite(source, target="tensorrt", verify=False).model
