@@ -12,14 +12,13 @@ from operators.tensorrt import ForParser, on
 from operators.tensorrt.extents import count_to, extent, extents, filled
 from operators.tensorrt.selection import LARGEST_K
 
-_BASE = 2**22  # float32 holds such digits exactly
-_SETTLED = 2.0**25  # beyond every digit and every position
-_LONGEST = 2**24
+_DIGIT_BITS = 11  # even FP16 holds such digits exactly
+_SETTLED = 2.0 ** (_DIGIT_BITS + 1)  # beyond every digit
 _MOST_ORDERED = 2**13
 
 
 class IntegerTopK(ForParser):
-    """A float TopK for each 22 bits finds the K elements, and comparing them in pairs orders them"""
+    """A float TopK for each 11 bits finds the K elements, and comparing them in pairs orders them"""
 
     ops = ("TopK",)
 
@@ -36,6 +35,7 @@ class IntegerTopK(ForParser):
             Case([Input((30, 2), np.int32, (-(2**30) - 3, -(2**30) + 3)), ints(7)], axis=0, largest=0).giving(2),
             *(Case([Input((11,), np.int64, values=ints(*ends)), ints(k)], largest=k % 2).giving(2) for k in (3, 10)),
             Case([Input((2, 5), np.int64), ints(5)]).giving(2),
+            Case([Input((5000,), np.int32, (2**20, 2**20 + 900)), ints(20)]).giving(2).using(fp16=True),
             Case.graph(text, (2, 50), ints(4)),
         )
         yield Case([Input((9000,), np.int32), ints(8200)]).giving(2).declined("pairs")
@@ -44,10 +44,10 @@ class IntegerTopK(ForParser):
         x, axis, largest = node.inputs[0], node.axis(), node.get("largest", 1)
         k, length = node.get("k") or node["K"][0], extent(b, x, axis)
         require(k <= _MOST_ORDERED, f"K is above {_MOST_ORDERED}, too many to compare in pairs")
-        require(not length.is_constant or length.array[0] <= _LONGEST, "float32 does not hold its positions")
-        digits = [b.cast(digit, TensorProto.FLOAT) for digit in _digits(x)]
-        positions = b.cast(count_to(b, length, x.rank - 1 - axis), TensorProto.FLOAT)
-        keys, *later = *(digit if largest else -digit for digit in digits), -positions
+        digits = _digits(b, x, 8 * x.numpy_dtype.itemsize)
+        last_position = int(length.array[0]) - 1 if length.is_constant else 2**31 - 1
+        positions = _digits(b, count_to(b, length, x.rank - 1 - axis), last_position.bit_length())
+        keys, *later = *(digit if largest else -digit for digit in digits), *(-digit for digit in positions)
         for digit in later:  # it decides only among the elements that tie with the K-th so far
             last = b.slice(b.ops("TopK", keys, [k], outputs=2, axis=axis)[0], axis, k - 1, k)
             undecided = b.op("Where", b.op("Less", keys, last), -_SETTLED, digit)
@@ -58,14 +58,14 @@ class IntegerTopK(ForParser):
         return b.op("GatherElements", x, indices, axis=axis), indices
 
 
-def _digits(x: Tensor) -> list[Tensor]:
-    """The highest first. They have the sign of x, and order as it does."""
+def _digits(b: Builder, x: Tensor, bits: int) -> list[Tensor]:
+    """As floats, the highest first. They have the sign of x, and order as it does."""
     digits = []
-    for _ in range(x.numpy_dtype.itemsize // 4):
-        higher = x / _BASE
-        digits.append(x - higher * _BASE)
+    for _ in range(_DIGIT_BITS, bits, _DIGIT_BITS):
+        higher = x / 2**_DIGIT_BITS
+        digits.append(x - higher * 2**_DIGIT_BITS)
         x = higher
-    return [x, *reversed(digits)]
+    return [b.cast(digit, TensorProto.FLOAT) for digit in (x, *reversed(digits))]
 
 
 def _ranks(b: Builder, values: Tensor, indices: Tensor, axis: int, largest: int) -> Tensor:

@@ -55,7 +55,7 @@ class Differences:
         step *= self.scale(x)
         slopes = []
         for signed in (-step, step):
-            moved = self.runner.rerun(self.values | {x: np.asarray(self.values[x] + signed * direction)}, [x])[self.y]
+            moved = self.runner.rerun(self.values, {x: np.asarray(self.values[x] + signed * direction)})[self.y]
             with np.errstate(all="ignore"):
                 same_shape = moved.shape == self.values[self.y].shape
                 slopes.append(float(np.sum(moved - self.values[self.y])) / signed if same_shape else np.nan)

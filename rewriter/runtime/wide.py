@@ -1,7 +1,8 @@
 """Runs a model in float64, a node at a time, since no runtime has every kernel in that type."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -37,24 +38,32 @@ class WideRunner:
         self.weights = {tensor.name: numpy_helper.to_array(tensor, folder) for tensor in graph.initializer}
         del graph.initializer[:]
         self.steps = [(node, list(dict.fromkeys(probe.reads(node)))) for node in graph.node]
+        self.last_use = {name: index for index, (_, reads) in enumerate(self.steps) for name in reads}
+        self.last_use |= dict.fromkeys(probe.output_names(file.proto), len(self.steps))
         self.kernels: dict[int, Kernel] = {}
 
     def run(self, feed: Feed) -> Feed:
         """Every tensor's values."""
         values = self.weights | {name: _as(value, np.float64) for name, value in feed.items()}
-        return self.rerun(values, None)
-
-    def rerun(self, values: Feed, changed: Collection[str] | None) -> Feed:
-        """The same, computing again only what follows from the `changed` values."""
-        values, stale = dict(values), set(changed or ())
-        for index, (node, reads) in enumerate(self.steps):
-            if changed is None or not stale.isdisjoint(reads):
-                operands = {name: values[name] for name in reads if name in values}
-                if index not in self.kernels:
-                    self.kernels[index] = self._kernel(node, operands)
-                values |= {name: _as(value, np.float64) for name, value in self.kernels[index](operands).items()}
-                stale.update(node.output)
+        for index in range(len(self.steps)):
+            values |= self._step(index, values)
         return values
+
+    def rerun(self, values: Feed, changes: Feed) -> Feed:
+        """The outputs, from the `values` of a run and what follows from the `changes` to them."""
+        fresh = dict(changes)
+        for index, (_, reads) in enumerate(self.steps):
+            if any(name in fresh for name in reads):
+                fresh |= self._step(index, ChainMap(fresh, values))
+                fresh = {name: value for name, value in fresh.items() if self.last_use.get(name, 0) > index}
+        return {name: fresh.get(name, values[name]) for name in probe.output_names(self.file.proto)}
+
+    def _step(self, index: int, values: Mapping[str, Any]) -> Feed:
+        node, reads = self.steps[index]
+        operands = {name: values[name] for name in reads if name in values}
+        if index not in self.kernels:
+            self.kernels[index] = self._kernel(node, operands)
+        return {name: _as(value, np.float64) for name, value in self.kernels[index](operands).items()}
 
     def _kernel(self, node: NodeProto, anchor: Feed) -> Kernel:
         if host := self.file.host_operator(node):

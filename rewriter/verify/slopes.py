@@ -60,7 +60,8 @@ class _Claim:
     @cached_property
     def exact(self) -> Feed:
         """In float64, where a value does not fall on the other side of a kink."""
-        return WideRunner(self.expansion).run(self.feed)
+        values = WideRunner(self.expansion).run(self.feed)
+        return {name: values[name] for name in probe.output_names(self.expansion.proto)}
 
 
 @dataclass
