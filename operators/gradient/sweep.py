@@ -1,28 +1,12 @@
 """The backward sweep over a list of nodes."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from operators.base import (
-    Builder,
-    Case,
-    Decline,
-    Decomposition,
-    Input,
-    Node,
-    Operator,
-    Serves,
-    Tensor,
-    floats,
-    ints,
-    require,
-    weights,
-)
+from operators.base import Builder, Decline, Decomposition, Node, Operator, Serves, Tensor, require
 from operators.base.builder import Results, listed
 from operators.base.terms import pairwise
-from operators.gradient.rule import Backward, ForGradient, known_as
+from operators.gradient.rule import Backward, known_as
 from operators.ir.decline import detached
 
 # Their results are integers, whose gradient of 0 nobody who asks for one means.
@@ -49,11 +33,11 @@ def varying_results(node: Node, varying: set[Tensor]) -> list[Tensor]:
     return [y for y in node.writes if is_real(y) or is_quantised]
 
 
-def dependents(nodes: Iterable[Node], variables: Iterable[Tensor]) -> set[Tensor]:
-    """The variables, and the tensors that vary smoothly with them."""
+def dependents(nodes: Iterable[Node], variables: Iterable[Tensor], fixed: Collection[Tensor] = ()) -> set[Tensor]:
+    """The variables, and the tensors that vary smoothly with them, short of the `fixed` ones."""
     found = set(variables)
     for node in nodes:
-        found.update(varying_results(node, found))
+        found.update(y for y in varying_results(node, found) if y not in fixed)
     return found
 
 
@@ -62,13 +46,14 @@ class Sweep:
     operators: Callable[[Node], Sequence[Operator]]  # the rules and decompositions to try on a node, in order
     decompose: Callable[[Node, Builder], Results]
     label: str
+    fixed: Collection[Tensor] = ()  # they stay as they are given, whatever computed them
     within: tuple[str, ...] = ()  # the types of the nodes that are being decomposed
 
     def gradients(
         self, nodes: Sequence[Node], seeds: Iterable[tuple[Tensor, Tensor]], variables: Sequence[Tensor], b: Builder
     ) -> list[Tensor | None]:
         """The gradient by each variable, from the `seeds`: tensors, each with the gradient by it."""
-        active, parts = dependents(nodes, variables), dict[Tensor, list[Tensor]]()
+        active, parts = dependents(nodes, variables, self.fixed), dict[Tensor, list[Tensor]]()
 
         def total(x: Tensor) -> Tensor | None:
             return known_as(pairwise(Tensor.__add__, parts[x]), x) if x in parts else None
@@ -134,33 +119,3 @@ def _by_rule(
     require(rule.operands is None or indices[-1] < rule.operands, f"its input {indices[-1]} has no backward rule")
     g = rule.joined(node, given, b)
     return [(node.inputs[index], rule.backward(node, index, g, b)) for index in indices]
-
-
-class DecomposedGradient(ForGradient):
-    """For an operator without a rule, that of any exact decomposition of it"""
-
-    def generate(self) -> Iterator[Case]:
-        image, vector = (1, 2, 3, 4), (4,)
-        yield Case([(2, 3, 4), vector, vector]).of("LayerNormalization")
-        yield Case([(3, 2), (4, 3), vector], transA=1, transB=1, alpha=0.5, beta=-2.0).of("Gemm")
-        yield Case([image, (2,), (2,)]).of("InstanceNormalization")
-        yield Case([(2, 4, 3), vector, vector], num_groups=2).of("GroupNormalization").at_opset(21)
-        yield Case([(2, 4), vector]).of("RMSNormalization").at_opset(23)
-        yield Case([image], axes=[2, 3]).of("MeanVarianceNormalization")
-        yield (
-            Case([(3, 4), vector, vector, weights(4), floats(1, 2, 3, 4)], training_mode=1)
-            .of("BatchNormalization")
-            .giving(3)
-        )
-        yield from (Case([(2, 4)]).of(op) for op in ("Gelu", "Mish", "HardSwish", "Shrink", "Dropout"))
-        yield Case([(2, 4)], approximate="tanh").of("Gelu")
-        yield Case([image], kernel_shape=[2, 2]).of("LpPool")
-        yield Case([(3, 4), Input((3,), np.int64, (0, 3))]).of("SoftmaxCrossEntropyLoss")
-        yield Case([image, None, floats(1, 1, 2, 1.5)]).of("Resize")
-        yield Case([image, None, None, ints(1, 2, 5, 3)], mode="cubic").of("Resize")
-        yield Case([image], mode="linear", scales=[1.0, 1.0, 2.0, 2.0]).of("Upsample").at_opset(7)
-        yield (
-            Case([(1, 2, 3, 3), Input((1, 4), values=floats(0, 0, 2, 2)), ints(0)]).of("RoiAlign").declined("RoiAlign")
-        )
-        corners = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
-        yield Case([image, None, None, ints(1, 2, 5, 7)], **corners).of("Resize")

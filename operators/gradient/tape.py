@@ -14,9 +14,12 @@ from operators.ir import Hold
 from operators.ir.bodies import instantiate
 from operators.ir.reader import Reader, Scope
 from operators.ir.simplify import Simplifier
+from operators.tensorrt.replay import replay
 
 TRAINING = "ai.onnx.preview.training"
 _NAMED = "named tensors"  # an attribute that is never written: a graph whose outputs are y, the xs and the zs
+_KEPT = "kept tensors"  # the same for a Gradient that stays, without constants, which would be written twice
+_MAKE_SEQUENCES = ("SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SequenceErase")
 
 
 class LostGradient(Decline):
@@ -100,12 +103,11 @@ class Tape:
         y, xs = function.outputs[0], list(wanted.values())
         for x in (y, *xs):
             require(is_real(x), f"{x.name!r} is not a float tensor")
-        # A result that is one of the `zs` stays as it is given, whatever its node's other results do.
-        fixed = set(function.inputs)
-        forward = [replace(n, outputs=[replace(t) if t in fixed else t for t in n.outputs]) for n in function.nodes]
-        with _as_unknown(self.varying | dependents(forward, xs)), Builder(node.label, decompose=self.decompose) as b:
+        sweep = Sweep(self.operators, self.decompose, node.label, fixed=set(function.inputs))
+        unknown = self.varying | dependents(function.nodes, xs)
+        with _as_unknown(unknown), Builder(node.label, decompose=self.decompose) as b:
             seed = broadcast(b, b.constant(1, y), y)
-            found = Sweep(self.operators, self.decompose, node.label).gradients(forward, [(y, seed)], xs, b)
+            found = sweep.gradients(_without_sequences(function.nodes, b), [(y, seed)], xs, b)
             results = {output: g or zeros(b, x) for (output, x), g in zip(wanted.items(), found, strict=True)}
         return Graph([*replayed, *b.nodes], [], [results.get(output, ABSENT) for output in node.outputs]).pruned()
 
@@ -113,27 +115,38 @@ class Tape:
         """The nodes that run the function again on the Gradient's inputs, and the function that they make."""
         pairs = zip(function.inputs, node.inputs, strict=True)
         # Each input gets a tensor of its own, since one may be given for two variables.
-        copies = {
-            x: Node(
-                "Identity", [given], [Tensor(f"{node.label}/{x.name}", generated=True)], name=f"{node.label}/Identity"
-            )
-            for x, given in pairs
-            if x is not given
-        }
+        own = {x: Tensor(f"{node.label}/{x.name}", generated=True) for x in function.inputs}
+        copies = {x: Node("Identity", [given], [own[x]], name=own[x].name) for x, given in pairs if x is not given}
         changed, again = set(copies), []
         for old in function.nodes:
             if not changed.isdisjoint(old.reads):
                 again.append(old)
                 changed.update(y for y in old.writes if y not in function.inputs)
-        formals = [copies[x].outputs[0] if x in copies else x for x in function.inputs]
+        formals = [own[x] if x in copies else x for x in function.inputs]
         body = instantiate(function.with_nodes(again), formals, f"{node.label}/")
-        for new in body.nodes:
+        for new in body.nodes:  # it must not write a named tensor again, nor keep what was known of the old values
             new.outputs = [replace(y) if y in formals else y for y in new.outputs]
             for y in new.writes:
                 y.shape, y.data, y.info, y.folded = None, None, None, False
         nodes = [*copies.values(), *body.nodes]
         Simplifier(frugal=True, keeps_nodes=True, body_of=self.body_of).graph(Graph(nodes, [], []))
         return nodes, Graph(self._between(formals, body.outputs[0]), formals, body.outputs)
+
+
+def _without_sequences(forward: Sequence[Node], b: Builder) -> list[Node]:
+    """The nodes, with what is taken from a sequence traced to what was put in. New nodes also go into `b`."""
+    sequences: list[Node] = []
+    plain: list[Node] = []
+    for node in forward:
+        if node.is_op(*_MAKE_SEQUENCES):
+            sequences.append(node)
+        elif node.is_op("SequenceAt", "ConcatFromSequence"):
+            written = len(b.nodes)
+            results = replay(Graph([*sequences, node], [], node.outputs), [], b)
+            plain += [*b.nodes[written:], Node("Identity", results, node.outputs, name=node.label)]
+        else:
+            plain.append(node)
+    return plain
 
 
 @contextmanager
@@ -154,6 +167,7 @@ def _keep(gradient: Node, forward: Sequence[Node], reason: str) -> None:
     if any(y.is_constant for node in forward for y in node.writes):
         raise LostGradient(f"Gradient node {gradient.label!r} cannot be expanded: {reason}")
     gradient.hold = Hold(reason)
+    gradient.attrs[_KEPT] = Graph([], [], [x for x in gradient.attrs.pop(_NAMED).outputs if not x.is_constant])
     for node in forward:
         node.hold = node.hold or Hold("a Gradient that could not be expanded differentiates it")
     for output, x in zip(gradient.outputs, gradient.inputs, strict=False):

@@ -100,18 +100,26 @@ class WideRunner:
         return lambda given: runner.infer(typed(given))
 
     def _alone(self, node: NodeProto, operands: Feed) -> ModelFile:
-        if not all(isinstance(value, np.ndarray) for value in operands.values()):
-            raise RunError(f"node {probe.label(node)!r} reads a value that is not a tensor")
         model = ModelProto()
         copy_fields(self.file.proto, model, but=("graph",))
-        types = {name: helper.np_dtype_to_tensor_dtype(value.dtype) for name, value in operands.items()}
-        inputs = [helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()]
+        inputs = [_declared(name, value) for name, value in operands.items()]
         outputs = [ValueInfoProto(name=name) for name in node.output if name]
         model.graph.CopyFrom(helper.make_graph([node], "node", inputs, outputs))
         return ModelFile(model, origin=self.file)
 
 
+def _declared(name: str, value: Any) -> ValueInfoProto:
+    if isinstance(value, np.ndarray):
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
+    if not isinstance(value, list):
+        raise RunError(f"{name!r} is neither a tensor nor a sequence")
+    kind = helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else TensorProto.DOUBLE
+    return helper.make_tensor_sequence_value_info(name, kind, None)
+
+
 def _as(value: Any, dtype: type) -> Any:
+    if isinstance(value, list):
+        return [_as(item, dtype) for item in value]
     is_real = isinstance(value, np.ndarray | np.generic) and is_float(np.asarray(value))
     return np.asarray(value, dtype) if is_real else value
 

@@ -56,6 +56,15 @@ def test_by_an_intermediate_tensor_and_through_a_fixed_one():
     assert_gives(expanded(source), {"x": X}, X, np.exp(X))
 
 
+def test_one_result_of_a_node_may_be_fixed():
+    source = with_gradient(
+        """(float[N,3] x) => (float[N,3] dx) { a, b = Split<axis=1>(x, parts)  y = Mul(a, b)
+        dx = Gradient<xs=["x"], zs=["b"], y="y">(x, b) }""",
+        parts=[2, 1],
+    )
+    assert_gives(expanded(source), {"x": X}, X[:, 2:] * [1, 1, 0])
+
+
 @pytest.mark.parametrize("target", ["tensorrt", "dla-orin"])
 def test_by_a_weight_that_would_be_folded(target):
     text = """(float[2,3] x) => (float[4,3] dw) { e = Mul(w, w)  t = Transpose(e)  y = MatMul(x, t)
@@ -130,6 +139,13 @@ def test_an_operator_without_a_rule_is_declined_by_name(step, reason, target):
     assert any(reason in left.reason for left in report.left if "Gradient" in left.ops)
     assert list(report.model.graph.node) == list(source.graph.node)
     assert not report.verification.passed
+
+
+def test_one_that_stays_keeps_its_weights_as_they_are():
+    text = """(float[2,3] x) => (float[3] dw) { m = Mul(x, w)  y = acme.Warp(m)
+        dw = Gradient<xs=["w"], zs=["x"], y="y">(w, x) }"""
+    source = with_gradient(text, domains=["acme"], w=(3,))
+    assert rewrite(source, target="tensorrt").model.graph == source.graph
 
 
 def test_it_is_an_error_where_keeping_it_would_lose_a_weight():

@@ -7,6 +7,7 @@ from helpers import with_gradient
 from operators.gradient.curves import RampGradient
 from operators.gradient.windows import ConvGradient
 from rewriter import CheckError, compare, extend, rewrite
+from rewriter.selftest import run_case
 
 
 def saliency(side):
@@ -35,6 +36,11 @@ def test_a_wrong_rule_fails_the_rewrite(monkeypatch, rule, change, side, where):
     spoil(monkeypatch, rule, change)
     with pytest.raises(CheckError, match=f"The gradient is wrong: 'dx'.*{where}"):
         rewrite(saliency(side), target="tensorrt")
+
+
+def test_a_wrong_rule_fails_its_own_cases(monkeypatch):
+    spoil(monkeypatch, ConvGradient, lambda result, g, b: result * 1.001)
+    assert "differs by" in run_case(ConvGradient(), next(ConvGradient().generate())).fault
 
 
 def test_a_flat_picture_whose_pools_all_tie_passes():
