@@ -1,6 +1,7 @@
 """`rewrite` and `check`. Their keyword arguments are the command's options."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from rewriter.model.load import ModelSource
 from rewriter.options import Options, StrPath
@@ -21,6 +22,11 @@ def rewrite(
     max_ms: float | None = None,
     max_loadables: int | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    inputs: Iterable[str] = (),
+    outputs: Iterable[str] = (),
+    set_inputs: Mapping[str, Any] | None = None,
+    split: bool = False,
+    dla_core: int | None = None,
     exact: bool = False,
     all_dla: bool = False,
     only: Iterable[str] = (),
@@ -32,6 +38,9 @@ def rewrite(
     bgr: bool = False,
     resize: str | None = None,
     dla_io: bool = False,
+    states: Mapping[str, str] | None = None,
+    standalone: bool = False,
+    deepstream: StrPath | None = None,
     fp16: bool = False,
     int8: bool = False,
     calib: StrPath | None = None,
@@ -66,6 +75,11 @@ def check(
     max_ms: float | None = None,
     max_loadables: int | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    inputs: Iterable[str] = (),
+    outputs: Iterable[str] = (),
+    set_inputs: Mapping[str, Any] | None = None,
+    split: bool = False,
+    dla_core: int | None = None,
     exact: bool = False,
     all_dla: bool = False,
     only: Iterable[str] = (),

@@ -25,6 +25,11 @@ class Options:
     max_ms: float | None = None
     max_loadables: int | None = None
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    set_inputs: Mapping[str, Any] = field(default_factory=dict)
+    split: bool = False
+    dla_core: int | None = None
     exact: bool = False
     all_dla: bool = False
     only: Sequence[str] = ()
@@ -36,6 +41,9 @@ class Options:
     bgr: bool = False
     resize: str | None = None
     dla_io: bool = False
+    states: Mapping[str, str] = field(default_factory=dict)
+    standalone: bool = False
+    deepstream: StrPath | None = None
     fp16: bool = False
     int8: bool = False
     calib: StrPath | None = None
@@ -67,7 +75,17 @@ class Options:
         if self.max_error is not None and not 0 < self.max_error < math.inf:
             raise InputError(f"--max-error {self.max_error} is no limit: give a share above 0, such as 0.1.")
         for_int8 = self.calib, self.tune, self.max_error, self.keep_fp16, self.qdq, self.save_emulation
-        return replace(self, int8=self.int8 or any(for_int8))
+        for keyword in ("set_inputs", "states"):
+            if not isinstance(getattr(self, keyword), Mapping):
+                raise InputError(f"{keyword} takes a mapping, keyed by the names of tensors.")
+        if self.deepstream is not None and (own := self.for_own_buffers):
+            raise InputError(f"{own} is for an application with its own buffers, and --deepstream is not. Give one.")
+        return replace(self, int8=self.int8 or any(for_int8), dla_io=bool(self.for_own_buffers))
+
+    @property
+    def for_own_buffers(self) -> str:
+        """The option that asks for DLA's own inputs and outputs, if any."""
+        return "--standalone" if self.standalone else "--state" if self.states else "--dla-io" * bool(self.dla_io)
 
     @property
     def lifts_budget(self) -> bool:
@@ -76,7 +94,7 @@ class Options:
     @property
     def files_read(self) -> tuple[object, ...]:
         """What no file of this run may be written over."""
-        return self.load_inputs, self.calib, *self.operators
+        return self.load_inputs, self.calib, *self.operators, *self.set_inputs.values()
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

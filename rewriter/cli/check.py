@@ -16,10 +16,13 @@ from rewriter.cli.status import status_line
 @options.clock_options
 @options.budget_options
 @options.input_shape
+@options.edit_options
 @options.policy_options
 @options.operators
 @options.load_inputs
 @options.picture_options
+@options.split
+@options.dla_core
 @options.build
 @options.report
 @click.pass_obj

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ def command() -> None:
 @click.option("--device", type=click.Choice(["dla", "gpu"]), help="Where B runs. Default: dla, with GPU fallback.")
 @options.target_options
 @options.clock_options
+@options.dla_core
 @options.input_shape
 @options.load_inputs
 @compare.seed
@@ -68,6 +70,11 @@ def write(
         cases = [case_of(pair, samples, target)]
     else:
         raise click.UsageError("Give the original and the rewritten model, --selftest or --probes.")
+    if core := board["dla_core"]:
+        cases = (
+            case if case.engine.dla_core is None else replace(case, engine=replace(case.engine, dla_core=core))
+            for case in cases
+        )
     with writing_kit(folder, cases) as count:
         written = f"Wrote {folder}, with {counted(count, 'case')}. Copy it to the board and run `sh run.sh`."
     click.echo(printable(written))

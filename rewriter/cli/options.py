@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from rewriter.cli.groups import CHECKS, MODEL, REWRITES, SAMPLES, SPEED, TARGET, option
+from rewriter.cli.groups import APPLICATION, CHECKS, MODEL, REWRITES, SAMPLES, SPEED, TARGET, option
 from rewriter.errors import InputError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -20,6 +20,22 @@ def _parse_shapes(_context: click.Context, _parameter: click.Parameter, texts: t
     from rewriter.model.shapes import parse_input_shapes
 
     return parse_input_shapes(texts)
+
+
+def _parse_set_inputs(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> object:
+    if not texts:
+        return None
+    from rewriter.deploy.set_inputs import parse_set_inputs
+
+    return parse_set_inputs(texts)
+
+
+def _parse_states(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> object:
+    if not texts:
+        return None
+    from rewriter.deploy.state import parse_states
+
+    return parse_states(texts)
 
 
 def _parse_numbers(_context: click.Context, parameter: click.Parameter, text: str | None) -> object:
@@ -64,7 +80,43 @@ input_shape = option(
     metavar="NAME:1x3x224x224",
     multiple=True,
     callback=_parse_shapes,
-    help="The shape of an input with open dimensions. Repeatable.",
+    help="The shape of an input, open or not. Repeatable.",
+)
+edit_options = together(
+    option(MODEL, "--inputs", metavar="TENSOR,...", multiple=True, help="Keep only what lies after these tensors."),
+    option(MODEL, "--outputs", metavar="TENSOR,...", multiple=True, help="Keep only what computes these tensors."),
+    option(
+        MODEL,
+        "--set-input",
+        "set_inputs",
+        metavar="NAME=VALUE",
+        multiple=True,
+        callback=_parse_set_inputs,
+        help="Make an input a constant: a number, a list or a .npy file. Repeatable.",
+    ),
+)
+dla_core = option(APPLICATION, "--dla-core", type=int, metavar="N", help="The core to build for. Default: 0.")
+split = option(
+    APPLICATION, "--split", is_flag=True, help="Keep one loadable in OUT; write the rest as a head and a tail."
+)
+buffer_options = together(
+    option(
+        APPLICATION,
+        "--dla-io",
+        is_flag=True,
+        help="Change inputs and outputs to the tensors that DLA reads and writes.",
+    ),
+    option(
+        APPLICATION,
+        "--state",
+        "states",
+        metavar="OUTPUT=INPUT",
+        multiple=True,
+        callback=_parse_states,
+        help="Store a state the same way going out as coming in. Repeatable.",
+    ),
+    option(APPLICATION, "--standalone", is_flag=True, help="Build a loadable for cuDLA, and write its C header."),
+    option(APPLICATION, "--deepstream", type=PATH, metavar="FILE", help="Also write a config file for nvinfer."),
 )
 load_inputs = option(
     SAMPLES,

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from rewriter.cli import options
-from rewriter.cli.groups import APPLICATION, CHECKS, PRECISION, GroupedCommand, option
+from rewriter.cli.groups import CHECKS, PRECISION, GroupedCommand, option
 from rewriter.cli.status import status_line
 from rewriter.errors import CheckError
 
@@ -20,13 +20,14 @@ from rewriter.errors import CheckError
 @options.clock_options
 @options.budget_options
 @options.input_shape
+@options.edit_options
 @options.policy_options
 @options.operators
 @options.load_inputs
 @options.picture_options
-@option(
-    APPLICATION, "--dla-io", is_flag=True, help="Change inputs and outputs to the tensors that DLA reads and writes."
-)
+@options.split
+@options.dla_core
+@options.buffer_options
 @option(PRECISION, "--fp16", is_flag=True, help="Write a float16 graph, which TensorRT 11 needs for DLA.")
 @option(PRECISION, "--int8", is_flag=True, help="Also write OUT.cache, an INT8 calibration cache.")
 @option(PRECISION, "--calib", type=options.PATH, metavar="FILE", help="For --int8: start from this calibration cache.")

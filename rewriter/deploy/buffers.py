@@ -1,45 +1,67 @@
 """The formats in which DLA reads and writes a model's inputs and outputs, without a reformat on the GPU."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from operators.base import Limits
-from operators.ir import Graph, Node, Tensor
+from operators.ir import Graph, Tensor
 from operators.ir.integers import ceil_div
-from rewriter.results.deployment import Buffer
+from rewriter.results.deployment import Buffer, StatePair
 from rewriter.targets.placement import Placement
 
+_IMAGE_CHANNELS = (1, 3, 4)
 _CHANNEL_BYTES = 32  # chw16 and chw32 hold this much of the channels side by side
 
 
 def choose_buffers(
-    graph: Graph, placement: Placement, limits: Limits, scales: Mapping[str, float]
+    graph: Graph,
+    placement: Placement,
+    limits: Limits,
+    scales: Mapping[str, float],
+    *,
+    states: Sequence[StatePair] = (),
+    images: bool = True,
 ) -> tuple[list[Buffer], list[Buffer]]:
-    """The buffers of the inputs and of the outputs. One that touches no DLA layer stays a plain array."""
-    producers, consumers = graph.producers(), graph.consumers()
+    """The buffers of the inputs and of the outputs. One that touches no DLA layer stays a plain array.
 
-    def buffer(tensor: Tensor, layers: list[Node], is_input: bool) -> Buffer:
-        if not any(placement.device[node] == "dla" for node in layers):
+    The two of a state are alike. Without `images`, none is `dla_hwc4`.
+    """
+    producers, consumers = graph.producers(), graph.consumers()
+    layers = {x.name: consumers.get(x, []) for x in graph.inputs}
+    layers |= {y.name: [producers[y]] for y in graph.outputs if y in producers}
+    on_dla = {name for name, nodes in layers.items() if any(placement.device[node] == "dla" for node in nodes)}
+    paired = [{state.input, state.output} for state in states]
+    on_dla.update(*(pair for pair in paired if pair & on_dla))
+
+    def buffer(tensor: Tensor, is_input: bool) -> Buffer:
+        if tensor.name not in on_dla or not (is_input or tensor in producers):
             return _plain(tensor)
         scale = scales.get(tensor.name)
-        is_image = is_input and tensor.dims[1] in (1, 3, 4)
+        is_image = images and is_input and tensor.dims[1] in _IMAGE_CHANNELS
         # The Conv must run in the buffer's precision, which it does if its result has a scale just when its input has.
-        if is_image and all(
-            placement.device[node] == "dla"
-            and node.op == "Conv"
-            and node["group"] <= limits.image_groups
-            and (node.outputs[0].name in scales) == (scale is not None)
-            for node in layers
+        if (
+            is_image
+            and not any(tensor.name in pair for pair in paired)
+            and all(
+                placement.device[node] == "dla"
+                and node.op == "Conv"
+                and node["group"] <= limits.image_groups
+                and (node.outputs[0].name in scales) == (scale is not None)
+                for node in layers[tensor.name]
+            )
         ):
             return _vectorised(tensor, scale, limits.image_row_bytes)
         return _vectorised(tensor, scale, None)
 
-    return (
-        [buffer(tensor, consumers.get(tensor, []), True) for tensor in graph.inputs],
-        [buffer(tensor, [producers[tensor]] if tensor in producers else [], False) for tensor in graph.outputs],
-    )
+    return [buffer(x, True) for x in graph.inputs], [buffer(y, False) for y in graph.outputs]
+
+
+def gains_as_image(tensor: Tensor, limits: Limits) -> bool:
+    """Whether `dla_hwc4` could hold the input, and in fewer bytes."""
+    image, features = (_vectorised(tensor, None, row).bytes or 0 for row in (limits.image_row_bytes, None))
+    return tensor.dims[1] in _IMAGE_CHANNELS and image < features
 
 
 def _vectorised(tensor: Tensor, scale: float | None, image_row_bytes: int | None) -> Buffer:

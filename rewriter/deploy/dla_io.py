@@ -1,6 +1,6 @@
 """--dla-io: cuts the edge layers off, so that the model's inputs and outputs are the tensors DLA reads and writes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -27,24 +27,39 @@ class Cut:
         ends = (self.graph.inputs, self.graph.outputs, self.whole.outputs)
         return IoMap(self.input_moves, self.output_moves, *(tuple(_names(tensors)) for tensors in ends))
 
-    def describe(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Interface:
-        old_inputs = {name: f"inputs[{name!r}]" for name in _names(self.whole.inputs)}
-        new_outputs = {name: f"dla_outputs[{name!r}]" for name in _names(self.graph.outputs)}
+    def then(self, inner: "Cut") -> "Cut":
+        """With a further cut of this one's graph."""
+        moves = (*self.input_moves, *inner.input_moves), (*inner.output_moves, *self.output_moves)
+        return Cut(self.whole, inner.graph, *moves)
+
+    def describe(self, part: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Interface:
+        """`part` is the graph, or its core: then a head's results count as `inputs`, and a tail's as `outputs`."""
+        received = [x for x in part.inputs if x not in self.graph.inputs]
+        inside = set(part.nodes)
+        read_later = {x for node in self.graph.nodes if node not in inside for x in node.reads}
+        handed_on = [y for y in part.outputs if y in read_later]
+        elsewhere = set(_names(self.graph.outputs)) - set(_names(part.outputs))
+        for move in self.output_moves:
+            elsewhere.update(() if elsewhere.isdisjoint(move.sources) else [move.result])
+        results = [name for name in dict.fromkeys(_names(self.whole.outputs + handed_on)) if name not in elsewhere]
+        old_inputs = {name: f"inputs[{name!r}]" for name in _names((*self.whole.inputs, *received))}
+        new_outputs = {name: f"dla_outputs[{name!r}]" for name in _names(self.graph.outputs + handed_on)}
         return Interface(
             inputs=tuple(inputs),
             outputs=tuple(outputs),
             input_moves=self.input_moves,
             output_moves=self.output_moves,
-            input_code=moves.as_code(self.input_moves, old_inputs, _names(self.graph.inputs), "dla_inputs"),
-            output_code=moves.as_code(
-                self.output_moves, old_inputs | new_outputs, _names(self.whole.outputs), "outputs"
-            ),
+            input_code=moves.as_code(self.input_moves, old_inputs, _names(part.inputs), "dla_inputs"),
+            output_code=moves.as_code(self.output_moves, old_inputs | new_outputs, results, "outputs"),
         )
 
 
-def cut_edges(graph: Graph, target: DlaTarget) -> Cut:
-    """The graph's names must be unique. Tensors that a rewrite made are renamed, in place, as they become its ends."""
-    cut = _nodes_to_cut(graph, target)
+def cut_edges(graph: Graph, target: DlaTarget, spared: Collection[Node] = ()) -> Cut:
+    """The graph's names must be unique. Tensors that a rewrite made are renamed, in place, as they become its ends.
+
+    The `spared` nodes, of a head or a tail, stay as they are.
+    """
+    cut = _nodes_to_cut(graph, target, spared)
     kept = [node for node in graph.nodes if node not in cut]
     if cut and not kept:
         raise InputError("the model only moves data, so --dla-io would leave nothing of it. Drop the option.")
@@ -73,9 +88,10 @@ def cut_edges(graph: Graph, target: DlaTarget) -> Cut:
     for tensor in filter(ends.__contains__, written):
         outputs[ends[tensor]].append(tensor)
 
+    shared = {x for node in spared for x in node.reads}
     taken = {tensor.name for node in graph.walk() for tensor in (*node.inputs, *node.outputs)}
     for old, new in (*inputs.items(), *outputs.items()):
-        if len(new) == 1 and _only_cast(old, new[0], from_edges, to_edges):
+        if len(new) == 1 and new[0] not in shared and _only_cast(old, new[0], from_edges, to_edges):
             new[0].name = old.name
         else:
             _rename(old, [tensor for tensor in new if tensor.generated and tensor is not old], taken)
@@ -84,7 +100,7 @@ def cut_edges(graph: Graph, target: DlaTarget) -> Cut:
     return Cut(graph, inner, _moves_to(edges, new_inputs), _moves_to(edges, graph.outputs))
 
 
-def _nodes_to_cut(graph: Graph, target: DlaTarget) -> set[Node]:
+def _nodes_to_cut(graph: Graph, target: DlaTarget, spared: Collection[Node]) -> set[Node]:
     """The edge layers that DLA refuses or may refuse, and those that lie between them and the interface."""
     verdicts = target.verdicts(graph)
     producers, consumers = graph.producers(), graph.consumers()
@@ -93,7 +109,7 @@ def _nodes_to_cut(graph: Graph, target: DlaTarget) -> set[Node]:
         """`nodes` go from the interface inwards, and `outer` has each one's neighbours towards the interface."""
         possible: set[Node] = set()
         for node in nodes:
-            if moves.is_describable(node) and possible.issuperset(outer[node]):
+            if node not in spared and moves.is_describable(node) and possible.issuperset(outer[node]):
                 possible.add(node)
         chosen = {node for node in possible if not verdicts[node].taken or verdicts[node].tier == "C"}
         for node in reversed(nodes):

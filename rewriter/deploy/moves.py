@@ -96,6 +96,8 @@ def _result(move: Move, arrays: Sequence[Array]) -> Array:
     match move.op:
         case "constant":
             return np.array(*move.argument)
+        case "multiply":
+            return np.asarray(arrays[0] * np.array(*move.argument))
         case "concatenate":
             return np.concatenate(arrays, move.argument)
         case "slice":

@@ -1,10 +1,14 @@
 """Gives every tensor and node a name of its own, the same one on every run."""
 
+import difflib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from operators.ir import Graph, Node, Tensor
+from rewriter.errors import InputError
 from rewriter.model.scopes import constants_by_graph
+
+_NEAREST, _FEW = 3, 8
 
 
 class UniqueNames:
@@ -19,6 +23,17 @@ class UniqueNames:
             name = f"{proposal}_{self._suffixes[proposal]}"
         self._taken.add(name)
         return name
+
+
+def unknown_name(option: str, name: str, kind: str, known: Collection[str]) -> InputError:
+    """The error for a name that the model lacks, with the nearest that it has. `kind` is such as "an input"."""
+    if close := difflib.get_close_matches(name, known, _NEAREST):
+        hint = f"did you mean {' or '.join(map(repr, close))}?"
+    elif len(known) <= _FEW:
+        hint = f"its {kind.split()[-1]}s are {', '.join(map(repr, known))}"
+    else:
+        hint = f"the nearest are {', '.join(map(repr, difflib.get_close_matches(name, known, _NEAREST, 0)))}"
+    return InputError(f"{option} names {name!r}, which is not {kind} of the model; {hint}")
 
 
 def assign_names(graph: Graph) -> None:

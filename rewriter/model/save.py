@@ -7,7 +7,7 @@ import secrets
 import shutil
 import signal
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
@@ -24,16 +24,16 @@ _LARGEST_EMBEDDED = 2**31 - 2**26  # bytes of weights; protobuf stops at 2 GiB, 
 _PAGE = 4096  # runtimes can map a weight into memory if it starts on a page
 
 
-def save(file: ModelFile, path: str | os.PathLike[str], companions: Mapping[Path, bytes] | None = None) -> None:
-    """Write the model and the files that go with it, all or none.
+def save(file: ModelFile, path: str | os.PathLike[str]) -> None:
+    write_together(model_files(file, Path(path)))
 
-    Weights go to PATH.data if some were external or if they do not fit in one file.
-    """
-    path, proto = Path(path), file.proto
-    files: dict[Path, Iterable[bytes]] = {name: [content] for name, content in (companions or {}).items()}
+
+def model_files(file: ModelFile, path: Path) -> dict[Path, Iterable[bytes]]:
+    """Weights go to PATH.data if some were external or if they do not fit in one file."""
+    proto, files = file.proto, dict[Path, Iterable[bytes]]()
     if data := data_path(file, path):
         proto, files[data] = _split(file, data.name)
-    write_together(files | {path: [proto.SerializeToString(deterministic=True)]})
+    return files | {path: [proto.SerializeToString(deterministic=True)]}
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes | str) -> None:

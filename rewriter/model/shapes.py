@@ -1,6 +1,5 @@
 """Reads --input-shape, and pins a graph's inputs."""
 
-import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
@@ -8,6 +7,7 @@ from numbers import Integral
 from operators.ir import Graph, Tensor
 from operators.ir.graph import Dim
 from rewriter.errors import InputError
+from rewriter.model.names import unknown_name
 
 _LARGEST = 2**31 - 1  # TensorRT's
 # The name is as short as it can be while a whole shape follows it, so it may hold colons and commas.
@@ -40,9 +40,7 @@ def pin(graph: Graph, shapes: Mapping[str, Sequence[int]], *, static: bool) -> l
     sizes: dict[Dim, int] = {}  # of the named dimensions
     for name, shape in shapes.items():
         if name not in inputs:
-            close = difflib.get_close_matches(name, inputs, 1)
-            hint = f"did you mean {close[0]!r}?" if close else f"its inputs are {', '.join(map(repr, inputs))}"
-            raise InputError(f"--input-shape names {name!r}, which is not an input of the model; {hint}")
+            raise unknown_name("--input-shape", name, "an input", inputs)
         _check_fit(tensor := inputs[name], shape)
         sizes |= {dim: int(size) for dim, size in zip(tensor.shape or (), shape, strict=False) if isinstance(dim, str)}
         tensor.shape = tuple(map(int, shape))
@@ -89,7 +87,9 @@ def _check_fit(tensor: Tensor, shape: Sequence[int]) -> None:
         )
     for size, dim in zip(shape, declared, strict=True):
         if isinstance(dim, int) and size != dim:
-            raise InputError(f"{subject} does not fit its shape {_text(declared)}; only open dimensions can be chosen")
+            raise InputError(
+                f"{subject} does not fit its shape {_text(declared)}; only open dimensions can be chosen here"
+            )
         if size != dim and not (isinstance(size, Integral) and 1 <= size <= _LARGEST):
             raise InputError(f"{subject} has the size {size!r}; give whole numbers from 1 to {_LARGEST:,}")
 

@@ -51,6 +51,20 @@ def as_rewritten(
     return findings.assess_parser(target.verdicts(graph))
 
 
+def as_split(
+    whole: Assessment, core: Graph, target: DlaTarget, before: Assessment, in_half: Collection[Tensor] | None = None
+) -> Assessment:
+    """The core alone, but for its share, which is of all the work."""
+    found, inside = as_rewritten(core, target, before, in_half), set(core.nodes)
+    outside = sum(
+        work.operations(node)
+        for node, layer in whole.layers.items()
+        if node not in inside and layer.device != "constant"
+    )
+    share = max(found.prediction.dla_share - outside / max(before.work, 1), 0)
+    return replace(found, prediction=replace(found.prediction, dla_share=share))
+
+
 def _unparsed(verdicts: Mapping[Node, Verdict]) -> dict[Node, Verdict]:
     """What not even the GPU would get. A Q/DQ node keeps DLA's remedy, which removes it."""
     refused = {node: verdict for node, verdict in verdicts.items() if verdict.status == "refused"}

@@ -2,56 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, replace
 from os import PathLike
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from operators.ir import Graph, Tensor
+from rewriter.deploy import state
 from rewriter.deploy.buffers import choose_buffers
+from rewriter.deploy.chain import Role, part_files, part_graphs
+from rewriter.deploy.deepstream import GAINS_KEY, Frames
 from rewriter.deploy.dla_io import Cut, cut_edges
 from rewriter.deploy.half import to_half
+from rewriter.deploy.image import with_image_convs
 from rewriter.deploy.moves import IoMap
+from rewriter.deploy.split import Sides, find_sides, with_own_entries
+from rewriter.driver.policy import Outcome, Policy
 from rewriter.errors import InputError
 from rewriter.model.file import Model, ModelFile
 from rewriter.model.names import assign_names
 from rewriter.options import Options
 from rewriter.phrases import counted, sample
-from rewriter.results.deployment import Interface
+from rewriter.pipeline.finished import Buildable, Finished
+from rewriter.pipeline.fitting import Fitter
+from rewriter.results.deployment import DeepStream, StatePair
+from rewriter.results.int8 import Calibration
+from rewriter.runtime.pictures import Preprocessing
+from rewriter.runtime.samples import mapped
 from rewriter.targets import engine_spec, memory
 from rewriter.targets.dla import DlaTarget
-from rewriter.targets.engine_spec import STRONGLY_TYPED_SINCE, EngineSpec
-from rewriter.targets.placement import Placement, fallback_reason, layer_name
+from rewriter.targets.engine_spec import STANDALONE_FLAG_SINCE, STRONGLY_TYPED_SINCE, EngineSpec
+from rewriter.targets.placement import Placement, fallback_reason, layer_name, place
 from rewriter.targets.select import Target
+from rewriter.targets.version import Version
 from rewriter.trtexec import command
 
 if TYPE_CHECKING:
     from rewriter.int8.step import Int8, Quantised
     from rewriter.runtime.feeds import Feed
 
-
-@dataclass(frozen=True, kw_only=True)
-class Finished:
-    model: ModelFile  # as it is written: under --tune and --qdq, no longer the one that is verified
-    engine: EngineSpec
-    notices: tuple[str, ...]
-    dla_io: Interface | None = None
-    int8: Quantised | None = None
-    set_device_type: tuple[str, ...] = ()  # layers that are better on the GPU, and that trtexec cannot pin
+_NEEDS_SAFETY_RUNTIME = (
+    "This trtexec takes --safe only where TensorRT's safety runtime is installed. Elsewhere, rebuild it with the patch "
+    "from NVIDIA's cuDLA-samples, and give --buildDLAStandalone in place of --safe."
+)
 
 
 class Board:
-    """Call `before_rewrite`, `after_rewrite` and `finish`, in this order."""
+    """Call `before_rewrite`, `rewrite`, `after_rewrite` and `finish`, in this order."""
 
-    def __init__(self, target: Target, options: Options) -> None:
-        if options.dla_io and not isinstance(target, DlaTarget):
-            raise InputError("--dla-io is for DLA. Drop it, or give --target dla-orin or dla-xavier.")
+    def __init__(self, target: Target, options: Options, model: Model) -> None:
         self.target, self.options = target, options
+        self.dla = target if isinstance(target, DlaTarget) else None
         self.io_map: IoMap | None = None
+        self.parts: dict[Role, Graph] = {}
+        self.states: tuple[StatePair, ...] = ()
+        self._states = state.named_states(model.graph, options.states)
+        self._frames = None if options.deepstream is None else Frames.of(model, Preprocessing.of(options))
         self._notices: list[str] = []
         self._int8: Int8 | None = None
         self._twins: dict[Tensor, Tensor] = {}
+        self._least_work = 0.0
         self._cut: Cut
 
     def before_rewrite(self, model: Model, feeds: Sequence[Feed]) -> Model:
@@ -62,17 +73,61 @@ class Board:
         self._int8 = Int8(model, self.target, self.options, feeds)
         return self._int8.model
 
-    def after_rewrite(self, model: Model) -> Model:
-        """The model as it is written, with its names assigned."""
-        graph = self._int8.prepare(model) if self._int8 else model.graph
-        graph = self._in_half(graph) if self.options.fp16 else graph
-        assign_names(graph)
-        if self.options.dla_io and isinstance(self.target, DlaTarget):
-            self._cut = cut_edges(graph, self.target)
-            self.io_map = self._cut.io_map
+    def rewrite(self, model: Model, rewritten: Callable[[Graph], Outcome], policy: Policy) -> Outcome:
+        """Of the graph with the ends that the application asks for."""
+        fitter = Fitter(rewritten, self.dla, policy) if self.dla else None
+        if fitter and self._states:
+            self._cut, outcome = fitter.with_states(model.graph, state.named_states(model.graph, self.options.states))
+            old, new = ((*graph.inputs, *graph.outputs) for graph in (self._cut.whole, self._cut.graph))
+            names = {before.name: after.name for before, after in zip(old, new, strict=True)}
+            self.states = tuple(StatePair(output=names[y], input=names[x]) for y, x in self.options.states.items())
         else:
-            self._cut = Cut(graph, graph, (), ())
-        return model.with_graph(self._cut.graph)
+            has_gains = self._frames and self._frames.gains
+            self._cut = (
+                self._frames.with_gains(model) if self._frames and has_gains else Cut(model.graph, model.graph, (), ())
+            )
+            outcome = rewritten(self._cut.graph)
+        if fitter and self.options.split:
+            outcome, self._least_work = fitter.for_split(self._cut.graph, outcome, self.options.standalone)
+        return outcome
+
+    def after_rewrite(self, model: Model) -> Model:
+        """The model as it is written, with its names assigned. If it is split, `parts` share its nodes."""
+        options, sides = self.options, Sides()
+        graph = self._for_int8(self._int8, model) if self._int8 else model.graph
+        graph = self._in_half(graph) if options.fp16 else graph
+        assign_names(graph)
+        if self.dla and options.split:
+            found = find_sides(
+                graph, place(graph, self.dla), standalone=options.standalone, least_work=self._least_work
+            )
+            graph, sides = with_own_entries(graph, found) if found else (graph, sides)
+        cut = Cut(graph, graph, (), ())
+        if self.dla and options.dla_io:
+            cut = cut_edges(graph, self.dla, set(filter(sides.is_outside, graph.nodes)))
+            graph = state.without_anchors(cut.graph, (name for pair in self.states for name in astuple(pair)))
+            graph = with_image_convs(graph, self.dla, self.states) if self._takes_images else graph
+            assign_names(graph)
+        self._cut = self._cut.then(replace(cut, graph=graph))
+        self.io_map = self._cut.io_map if options.dla_io or self._cut.input_moves else None
+        self.parts = part_graphs(graph, sides)
+        if self._frames and "head" in self.parts:
+            raise InputError("--split leaves a head before DLA, which nvinfer would not run. Drop it for --deepstream.")
+        if self._frames and self._frames.gains:
+            model = model.with_metadata(GAINS_KEY, ",".join(f"{gain:.9g}" for gain in self._frames.gains))
+        return model.with_graph(graph)
+
+    @property
+    def _takes_images(self) -> bool:
+        return not self.options.standalone or self.target.version >= STANDALONE_FLAG_SINCE
+
+    def _for_int8(self, int8: Int8, model: Model) -> Graph:
+        """The samples have the original's interface, and the graph may have another by now."""
+        feeds = int8.feeds
+        int8.feeds = mapped(feeds, self._cut.io_map.map_feed)
+        graph = int8.prepare(model)
+        int8.feeds = feeds
+        return graph
 
     def _in_half(self, graph: Graph) -> Graph:
         halved = to_half(graph)
@@ -96,42 +151,79 @@ class Board:
     def finish(
         self, model: Model, result: ModelFile, placement: Placement | None, output: str | PathLike[str] | None
     ) -> Finished:
-        """`result` is `model` as a file."""
-        graph, target, version = self._cut.graph, self.target, self.target.version
-        int8 = None
-        if self._int8:
-            cache = None if output is None else command.beside(PurePath(output), ".cache")
-            int8 = self._int8.quantise(model, result, placement, self._cut.io_map, twins=self._twins, cache_path=cache)
-            self._notices += self._int8.notices
-        written = int8.model if int8 else result
-        if placement is None or not isinstance(target, DlaTarget):
-            engine = _with_scales(engine_spec.for_gpu(graph, version, self.options.fp16), int8)
-            reminder = ["In the command, --shapes has 1 for each open dimension: put in your sizes."]
-            notices = *self._notices, *reminder * bool(engine.shapes)
-            return Finished(model=written, engine=engine, notices=notices, int8=int8)
-        engine = _with_scales(engine_spec.for_dla(graph, target, placement), int8)
-        interface = None
-        if self.options.dla_io:
-            scales = int8.calibration.scales if int8 and not self.options.qdq else {}
-            interface = self._cut.describe(*choose_buffers(graph, placement, target.limits, scales))
-            needs_fallback = bool(fallback_reason(graph, placement))
+        """`result` is `model` as a file, and `placement` is that of its core."""
+        graph, core, options, version = model.graph, self.parts["core"], self.options, self.target.version
+        path = None if output is None else PurePath(output)
+        overall = placement and replace(placement, device={n: placement.device.get(n, "gpu") for n in graph.nodes})
+        int8 = self._quantised(self._int8, model, result, overall, path) if self._int8 else None
+        engines = {role: engine_spec.for_gpu(part, version, options.fp16) for role, part in self.parts.items()}
+        notices, interface, by_api = [], None, tuple(map(layer_name, placement.pin_by_api)) if placement else ()
+        if placement and self.dla:
+            engines["core"] = engine_spec.for_dla(core, self.dla, placement, options.dla_core)
+            notices = self._dla_notices(self.dla, placement, by_api)
+        engine = whole = _with_scales(engines["core"], int8)
+        if placement and self.dla and options.dla_io:
+            scales = int8.calibration.scales if int8 and not options.qdq else {}
+            states = tuple(
+                pair for pair in self.states if {x.name for x in core.inputs + core.outputs} >= {*astuple(pair)}
+            )
+            buffers = choose_buffers(core, placement, self.dla.limits, scales, states=states, images=self._takes_images)
+            interface = replace(self._cut.describe(core, *buffers), states=states)
+            needs_fallback = bool(fallback_reason(core, placement))
             engine = replace(engine, fallback=needs_fallback, inputs=interface.inputs, outputs=interface.outputs)
-        by_api = tuple(map(layer_name, placement.pin_by_api))
+        if len(self.parts) > 1:
+            outside = [node for role, part in self.parts.items() if role != "core" for node in part.nodes]
+            whole = replace(whole, pinned=tuple(map(layer_name, outside)), float32=engine_spec.float32_layers(graph))
+        else:
+            whole = engine
+        engines["core"] = replace(engine, standalone=options.standalone)
+        if any(each.shapes for each in engines.values()):
+            self._notices.append("In the command, --shapes has 1 for each open dimension: put in your sizes.")
+        config = self._deepstream(self._frames, path, engine, by_api, int8) if self._frames and path else None
+        files = part_files(int8.model if int8 else result, self.parts)
         return Finished(
-            model=written,
-            engine=engine,
-            notices=(*self._dla_notices(target, placement, by_api), *self._notices),
+            parts={role: Buildable(files[role], engines[role]) for role in self.parts},
+            whole=whole,
+            notices=(*notices, *self._notices),
             dla_io=interface,
             int8=int8,
+            deepstream=config,
             set_device_type=by_api,
         )
+
+    def _quantised(
+        self, int8: Int8, model: Model, result: ModelFile, placement: Placement | None, path: PurePath | None
+    ) -> Quantised:
+        ends = {x.name: x for x in (*model.graph.inputs, *model.graph.outputs)}
+        tied = [(ends[pair.input], ends[pair.output]) for pair in self.states]
+        cache = path and command.beside(path, ".cache")
+        done = int8.quantise(model, result, placement, self._cut.io_map, twins=self._twins, tied=tied, cache_path=cache)
+        self._notices += int8.notices
+        if len(self.parts) == 1:
+            return done
+        return replace(done, calibration=_within(self.parts["core"], done.calibration, self.target.version))
+
+    def _deepstream(
+        self, frames: Frames, path: PurePath, engine: EngineSpec, by_api: Sequence[str], int8: Quantised | None
+    ) -> DeepStream:
+        assert self.options.deepstream is not None
+        files = {"onnx-file": path, "model-engine-file": command.beside(path, ".engine")}
+        files |= {"int8-calib-file": command.beside(path, ".cache")} if engine.cache else {}
+        is_mixed = bool(int8 and int8.calibration.fp16)
+        config, notices = frames.config(PurePath(self.options.deepstream), files, engine, by_api, is_mixed)
+        self._notices += notices
+        return config
 
     def _dla_notices(self, target: DlaTarget, placement: Placement, by_api: Sequence[str]) -> list[str]:
         notices = [*target.notices, *memory.warnings(placement.loadables, target.limits)]
         is_single = any(node.outputs[0].numpy_dtype == "float32" for node in placement.on("dla"))
         if target.version >= STRONGLY_TYPED_SINCE and is_single:
             notices.append(f"TensorRT {target.version} puts only float16 layers on DLA: rewrite with --fp16.")
-        if (self.options.dla_io or placement.constant_layers) and (why := fallback_reason(self._cut.graph, placement)):
+        if self.options.standalone:
+            notices += [_NEEDS_SAFETY_RUNTIME] * (target.version < STANDALONE_FLAG_SINCE)
+        elif (self.options.dla_io or placement.constant_layers) and (
+            why := fallback_reason(self.parts["core"], placement)
+        ):
             notices.append(f"The command needs --allowGPUFallback: {why}.")
         if by_api:
             why = "their names cannot be given to trtexec" if target.pins_by_name else "this trtexec cannot pin layers"
@@ -140,6 +232,27 @@ class Board:
                 "Call setDeviceType for those that the JSON report lists in `set_device_type`."
             )
         return notices
+
+
+def _within(core: Graph, calibration: Calibration, version: Version) -> Calibration:
+    """Without the tensors of the head and the tail, which are built with no cache."""
+    from rewriter.int8 import cache
+
+    tensors = {x.name for node in core.nodes for x in (*node.reads, *node.writes)}
+    layers = {node.label for node in core.nodes}
+    scales = {name: scale for name, scale in calibration.scales.items() if name in tensors}
+    sources, commonest = dict(calibration.sources), max(calibration.sources, key=calibration.sources.__getitem__)
+    sources[commonest] -= len(calibration.scales) - len(scales)
+    fp16 = (
+        replace(
+            kept,
+            tensors=tuple(filter(tensors.__contains__, kept.tensors)),
+            layers=tuple(filter(layers.__contains__, kept.layers)),
+        )
+        for kept in calibration.fp16
+    )
+    text = calibration.text and cache.render(scales, version)
+    return replace(calibration, scales=scales, text=text, sources=sources, fp16=tuple(k for k in fp16 if k.tensors))
 
 
 def _with_scales(engine: EngineSpec, int8: Quantised | None) -> EngineSpec:

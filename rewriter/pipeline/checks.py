@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
+from onnx import TensorProto
+
+from rewriter.deploy.chain import Role, part_files
 from rewriter.int8.emulate import tolerance_of
 from rewriter.model.file import ModelFile
 from rewriter.options import Options
 from rewriter.phrases import counted
-from rewriter.pipeline.board import Finished
+from rewriter.pipeline import parts
+from rewriter.pipeline.finished import Finished
 from rewriter.pipeline.plan import Plan
 from rewriter.progress import progress
 from rewriter.report import wording
@@ -36,8 +40,8 @@ def verification(plan: Plan, result: ModelFile, done: Finished) -> Comparison:
     progress("Verifying")
     pair, tolerance = plan.pair(result), None
     if done.int8 and set(plan.options.backends) & set(ENGINE_BACKENDS):
-        tolerance = tolerance_of(pair, done.int8.calibration.scales, kit_case(plan, result, done).feeds)
-    return verify(
+        tolerance = tolerance_of(pair, done.int8.calibration.scales, _whole_case(plan, result, done).feeds)
+    comparison = verify(
         pair.truth,
         result,
         feeds=plan.feeds,
@@ -48,9 +52,12 @@ def verification(plan: Plan, result: ModelFile, done: Finished) -> Comparison:
         map_feed=pair.map_feed,
         map_outputs=pair.map_outputs,
         stated=_stated_errors(plan),
-        engine=done.engine,
+        engine=done.whole,
         engine_tolerance=tolerance,
     )
+    if len(done.parts) == 1 or comparison.status == "failed":
+        return comparison
+    return parts.judged(comparison, plan, result, done, _stated_errors(plan))
 
 
 def _stated_errors(plan: Plan) -> dict[str, StatedError]:
@@ -66,15 +73,35 @@ def _stated_errors(plan: Plan) -> dict[str, StatedError]:
     }
 
 
-def kit_case(plan: Plan, result: ModelFile, done: Finished) -> KitCase:
-    """Exactly this result, with exactly its build."""
+def kit_cases(plan: Plan, result: ModelFile, done: Finished) -> list[KitCase]:
+    """Exactly what is written, with exactly its build."""
+    case = _whole_case(plan, done.int8.model if done.int8 else result, done)
+    return [case] if len(done.parts) == 1 else parts.kit_cases(case, part_files(result, plan.board.parts), done)
+
+
+def _whole_case(plan: Plan, result: ModelFile, done: Finished) -> KitCase:
     pair = plan.pair(result)
     samples = Samples(Generator(pair.truth.proto, 0, plan.input_shapes), plan.feeds)
     target = plan.report.target if wording.is_dla(plan.report) else None
     timing = Timing.of(ms, done.engine.int8) if (ms := plan.report.after.ms) else None
     return replace(
-        case_of(pair, samples, done.engine), exact=True, target=target, io_map=plan.board.io_map, timing=timing
+        case_of(pair, samples, done.whole), exact=True, target=target, io_map=plan.board.io_map, timing=timing
     )
+
+
+def built_parts(plan: Plan, done: Finished) -> Build:
+    """The first that fails, or else the core's."""
+    builds = {role: build(plan, *part) for role, part in done.parts.items()}
+    role: Role = next((each for each in builds if not builds[each].built), "core")
+    if len(builds) == 1:
+        return builds[role]
+    others = " and the ".join(other for other in builds if other != "core")
+    said = (
+        f"{builds[role].summary} So it does for the {others}."
+        if builds[role].built
+        else f"The {role}: {builds[role].summary}"
+    )
+    return replace(builds[role], summary=said)
 
 
 def build(plan: Plan, file: ModelFile, engine: EngineSpec) -> Build:
@@ -85,7 +112,34 @@ def build(plan: Plan, file: ModelFile, engine: EngineSpec) -> Build:
     return build(file, shapes, engine)
 
 
-def judged(report: Report, strict: bool, fallback: str = "") -> Report:
+def misfit(plan: Plan, done: Finished, fallback: str) -> str:
+    """Why the result is not what --split, --state or --standalone promise; empty if it is."""
+    options, after, dla = plan.options, plan.report.after, plan.board.dla
+    if (options.split or options.standalone) and not after.loadables:
+        return f"{'--split' if options.split else '--standalone'}: no layer is expected to run on DLA."
+    if options.split and (after.gpu_layers or after.loadables > 1):
+        return "--split: no cut leaves one loadable with no GPU layer. Cut by hand, with --inputs and --outputs."
+    if done.dla_io and (apart := [pair for pair in plan.board.states if pair not in done.dla_io.states]):
+        core = plan.board.parts["core"]
+        if lone := [pair for pair in apart if {pair.input, pair.output} & {x.name for x in core.inputs + core.outputs}]:
+            return f"--state: only one of {lone[0].output} and {lone[0].input} is the loadable's. Drop --split, or it."
+    if not (options.standalone and dla and done.dla_io):
+        return ""
+    why = fallback or f"it has {after.loadables} loadables" * (after.loadables > 1)
+    why = why or "layers are better on the GPU" * bool(done.set_device_type)
+    if why:
+        remedy = "" if options.split else " --split writes the rest to files of its own."
+        return f"--standalone needs one loadable and nothing on the GPU, but {why}.{remedy}"
+    if idle := [buffer.name for buffer in done.dla_io.inputs if buffer.format == "chw"]:
+        return f"--standalone: DLA does not read the input {idle[0]}. Drop it with --inputs."
+    if not dla.has_dla:
+        return f"--standalone: TensorRT {dla.version} is documented to have no DLA."
+    if done.engine.is_strongly_typed and any(x.dtype == TensorProto.FLOAT for x in plan.board.parts["core"].inputs):
+        return f"--standalone: TensorRT {dla.version} puts only float16 layers on DLA. Add --fp16."
+    return ""
+
+
+def judged(report: Report, strict: bool, fallback: str = "", misfit: str = "") -> Report:
     """`fallback` says why a model that is meant to build without GPU fallback will not."""
     failures = {}
     if report.kind == "check" and report.before.refused_layers:
@@ -95,6 +149,8 @@ def judged(report: Report, strict: bool, fallback: str = "") -> Report:
         failures["placement"] = f"--strict: {counted(left, 'layer')} {where}."
     elif strict and fallback:
         failures["placement"] = f"--strict: it needs GPU fallback, since {fallback}."
+    if misfit:
+        failures["placement"] = misfit
     comparison = report.verification
     if comparison and comparison.status == "failed":
         failures["verification"] = comparison.summary

@@ -1,13 +1,17 @@
 """Load, prepare, rewrite, place: the steps that `rewrite` and `check` share."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 from onnx import helper
 
+from operators.ir import Graph, Tensor
 from operators.ir.decline import WeightDecline
+from rewriter.deploy.chain import Role
+from rewriter.deploy.min_cut import byte_size
 from rewriter.driver import selection
 from rewriter.driver.growth import BUDGET_KEY, budget_for
 from rewriter.driver.policy import Outcome, Policy
@@ -20,14 +24,14 @@ from rewriter.options import Options
 from rewriter.own_operators import registry_with, with_references
 from rewriter.pipeline import assess, choices, evidence, time_budget
 from rewriter.pipeline.board import Board
+from rewriter.pipeline.fitting import APART
+from rewriter.pipeline.source import edited, samples
 from rewriter.progress import progress
 from rewriter.report import findings, notices
 from rewriter.report.findings import Assessment
-from rewriter.results.report import Report
+from rewriter.results.report import Part, Report, Split
 from rewriter.runtime import probe
 from rewriter.runtime.feeds import Feed
-from rewriter.runtime.inputs import load_inputs, notices_of
-from rewriter.runtime.pictures import Preprocessing
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement
 from rewriter.targets.select import Target, target_of
@@ -44,7 +48,7 @@ class Plan:
     model: Model
     input_shapes: Mapping[str, Sequence[int]]  # as given or pinned
     feeds: Sequence[Feed] | None
-    placement: Placement | None  # for a DLA target
+    placement: Placement | None  # for a DLA target, of the core
     board: Board
     before: Assessment
     policy: Policy
@@ -59,13 +63,15 @@ class Plan:
 def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"]) -> Plan:
     registry = registry_with(options.operators)
     progress("Loading")
-    original = with_references(load(source), registry)
-    target = target_of(options, str(original.proto.producer_name))
-    board, is_dla = Board(target, options), isinstance(target, DlaTarget)
+    loaded = with_references(load(source), registry)
+    target = target_of(options, str(loaded.proto.producer_name))
+    is_dla = isinstance(target, DlaTarget)
     progress("Preparing")
+    given = edited(loaded, options, registry, static=is_dla)
+    original = given.file
     prepared = prepare(
         original,
-        input_shapes=options.input_shapes,
+        input_shapes=given.input_shapes,
         static=is_dla,
         keep_functions=target.keeps_functions,
         registry=registry,
@@ -78,9 +84,9 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
         original, (helper.make_tensor_value_info(y.name, y.dtype, None) for y in hosted if y.dtype)
     )
     only, skip = selection.narrowing(options.only, options.skip, original.proto, prepared.graph, registry)
-    shapes = {**options.input_shapes, **{x.name: x.dims for x in prepared.graph.inputs if x.is_static}}
-    pictures = Preprocessing.of(options)
-    feeds = None if options.load_inputs is None else load_inputs(options.load_inputs, original, shapes, pictures)
+    shapes = {**given.input_shapes, **{x.name: x.dims for x in prepared.graph.inputs if x.is_static}}
+    board = Board(target, options, prepared)
+    feeds, of_samples = samples(given, options, shapes)
     before = assess.as_it_is(prepared, target, registry)
     prepared = board.before_rewrite(prepared, feeds or ())
     observed = evidence.gather(prepared.graph, board.reference(original), feeds or ()) if is_dla else set()
@@ -90,13 +96,14 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
     policy = Policy(
         registry, options.exact, options.all_dla, only, skip, budget, has_samples=bool(feeds), int8=options.int8
     )
-    outcome = _rewritten(prepared, target, policy, options)
+    outcome = board.rewrite(prepared, partial(_rewritten, prepared.opset, target, policy, options), policy)
     model = board.after_rewrite(prepared.with_graph(outcome.graph))
     if not budget.lifted and any(isinstance(reason, WeightDecline) for reason in outcome.oversized.values()):
         model = model.with_metadata(BUDGET_KEY, str(budget.values))
-    after = assess.as_rewritten(model.graph, target, before)
+    whole, after = assessed(model.graph, board, before)
+    declined = board.declined(outcome.declined)
     forms = findings.rewritten_forms(prepared.graph, outcome.graph, policy)
-    rewrites = findings.rewrites(before, after, forms)
+    rewrites = findings.rewrites(before, whole, forms)
     report = Report(
         kind=kind,
         passed=True,
@@ -112,11 +119,14 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
         after=after.prediction,
         rewrites=rewrites,
         approximations=findings.approximations(outcome.graph, registry),
-        left=findings.leftovers(after, board.declined(outcome.declined), with_edges=options.dla_io),
+        left=findings.leftovers(after, declined, with_edges=options.dla_io),
+        edits=given.edits,
+        split=_split(board.parts, whole, declined) if options.split else None,
         notices=(
-            *notices_of(feeds, pictures),
+            *of_samples,
             *model.notices,
-            *notices.of_target(target, model.graph, after),
+            *notices.of_target(target, model.graph, whole),
+            *notices.of_next_steps(prepared.graph, after, options),
             *outcome.notices,
             *notices.of_growth(outcome.oversized, options, after),
             *notices.of_small_loadables(after),
@@ -126,11 +136,40 @@ def plan(source: ModelSource, options: Options, kind: Literal["rewrite", "check"
     return Plan(options, original, prepared, model, shapes, feeds, after.placement, board, before, policy, report)
 
 
-def _rewritten(prepared: Model, target: Target, policy: Policy, options: Options) -> Outcome:
-    rewritten = partial(run, target=target, policy=policy, opset=target.opset_for(prepared.opset))
+def assessed(
+    graph: Graph, board: Board, before: Assessment, in_half: Collection[Tensor] | None = None
+) -> tuple[Assessment, Assessment]:
+    """The whole result and its core, which are the same unless it is split."""
+    whole = assess.as_rewritten(graph, board.target, before, in_half)
+    if board.dla and len(board.parts) > 1:
+        return whole, assess.as_split(whole, board.parts["core"], board.dla, before, in_half)
+    return whole, whole
+
+
+def _split(parts: Mapping[Role, Graph], whole: Assessment, declined: Mapping[Tensor, str]) -> Split:
+    def described(role: Role) -> Part | None:
+        if not (graph := parts.get(role)):
+            return None
+        own = replace(whole, layers={node: whole.layers[node] for node in graph.nodes})
+        reasons = {y: reason for y, reason in declined.items() if reason != APART.reason}
+        core = parts["core"]
+        crossing = {*graph.outputs} & {*core.inputs} if role == "head" else {*graph.inputs} & {*core.outputs}
+        return Part(
+            inputs=tuple(x.name for x in graph.inputs),
+            outputs=tuple(y.name for y in graph.outputs),
+            ops=dict(Counter(node.op for node in graph.nodes)),
+            left=tuple(each for each in findings.leftovers(own, reasons, False) if APART.reason not in each.reason),
+            bytes=sum(map(byte_size, crossing)),
+        )
+
+    return Split(head=described("head"), tail=described("tail"))
+
+
+def _rewritten(opset: int, target: Target, policy: Policy, options: Options, graph: Graph) -> Outcome:
+    rewritten = partial(run, target=target, policy=policy, opset=target.opset_for(opset))
     if options.max_ms and isinstance(target, DlaTarget):
-        return time_budget.within(options.max_ms, options.int8, prepared.graph, rewritten, target, policy)
-    return rewritten(prepared.graph)
+        return time_budget.within(options.max_ms, options.int8, graph, rewritten, target, policy)
+    return rewritten(graph)
 
 
 def _module(target: Target, options: Options) -> str | None:
@@ -147,9 +186,11 @@ def with_choices(planned: Plan) -> Report:
     if report.after.gpu_layers and not planned.policy.all_dla:
         progress("Trying --all-dla")
         policy = replace(planned.policy, all_dla=True, budget=replace(planned.policy.budget, lifted=True))
-        graph = _rewritten(planned.prepared, target, policy, planned.options).graph
+        graph = _rewritten(planned.prepared.opset, target, policy, planned.options, planned.prepared.graph).graph
         assign_names(graph)
         lifted = choices.choice("--all-dla", assess.as_rewritten(graph, target, planned.before).prediction)
         found += [lifted] * (lifted.dla_share > found[1].dla_share)
     advice = choices.advice(found[0], found[1], found[2] if found[2:] else None, bool(report.rewrites))
+    if report.split and (roles := report.split.parts):
+        advice = f"Split, it leaves the {' and the '.join(roles)} to the GPU."
     return replace(report, choices=tuple(found), advice=advice)

@@ -1,25 +1,73 @@
-"""The lines that --dla-io and --int8 add to a summary."""
+"""The lines that the options for the application, and --int8, add to a summary."""
 
 from collections.abc import Iterator, Sequence
 
-from rewriter.report import int8
-from rewriter.results.deployment import Buffer, Interface
-from rewriter.results.int8 import Calibration
+from rewriter.phrases import by_count, counted, sample
+from rewriter.report import int8, wording
+from rewriter.results.deployment import Buffer, DeepStream, Edits, Interface
+from rewriter.results.report import Report, Split
 
-_MOST_LINES, _WIDEST_LINE = 4, 240
+_MOST_LINES, _MOST_KINDS, _WIDEST_LINE = 4, 4, 240
 
 
-def rows(interface: Interface | None, calibration: Calibration | None) -> list[tuple[str, str]]:
+def rows(report: Report) -> list[tuple[str, str]]:
     """Each line with its heading."""
-    return [*(_interface(interface) if interface else ()), *(int8.rows(calibration) if calibration else ())]
+    return [
+        *(_edits(report.edits) if report.edits else ()),
+        *(_split(report.split) if report.split else ()),
+        *(_interface(report.dla_io) if report.dla_io else ()),
+        *(_deepstream(report.deepstream) if report.deepstream and report.passed else ()),
+        *(int8.rows(report.int8) if report.int8 else ()),
+    ]
+
+
+def _edits(edits: Edits) -> Iterator[tuple[str, str]]:
+    if edits.outputs:
+        yield "Model", f"Cut from {_listed(edits.inputs) or 'its constants'} to {_listed(edits.outputs)}."
+    for each in edits.set_inputs:
+        value = (
+            each.value if each.value is not None and len(str(each.value)) < 40 else f"of shape {_spelled(each.shape)}"
+        )
+        yield "Model", f"{each.name} is no longer an input, but the constant {value}."
+    changes = [f"{each.name} from {_spelled(each.declared)} to {_spelled(each.shape)}" for each in edits.resized]
+    if changes:
+        followed = list(dict.fromkeys(label for each in edits.resized for label in each.followed))
+        with_it = f" The constants of {sample(followed)} held an old size, and follow." if followed else ""
+        yield "Model", f"Resized {_listed(changes)}.{with_it}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= _MOST_LINES else sample(names)
+
+
+def _split(split: Split) -> Iterator[tuple[str, str]]:
+    for role, part in split.parts.items():
+        layers = f"{counted(sum(part.ops.values()), 'layer')} for the GPU: {by_count(part.ops, _MOST_KINDS)}"
+        yield role.capitalize(), f"{layers}. {wording.magnitude(part.bytes)}{' ' * (part.bytes < 1000)}B cross."
+        # Only what an option would mend is worth a line.
+        for left in [left for left in wording.by_cause(part.left) if "--" in left.declined + left.remedy][:1]:
+            yield role.capitalize(), f"{by_count(left.ops, _MOST_KINDS)}: {wording.why_left(left)}"
+    if not split.parts:
+        yield "Split", "There is no head and no tail."
 
 
 def _interface(interface: Interface) -> Iterator[tuple[str, str]]:
-    for heading, buffers, code in (
-        ("Inputs", interface.inputs, interface.input_code),
-        ("Outputs", interface.outputs, interface.output_code),
+    for heading, buffers, code, copy in (
+        ("Inputs", interface.inputs, interface.input_code, "dla_inputs[{0!r}] = inputs[{0!r}]"),
+        ("Outputs", interface.outputs, interface.output_code, "outputs[{0!r}] = dla_outputs[{0!r}]"),
     ):
-        yield from ((heading, line) for line in (*_first([_buffer(each) for each in buffers]), *_first(code)))
+        copies = {copy.format(buffer.name) for buffer in buffers}
+        lines = *_first([_buffer(each) for each in buffers]), *_first([line for line in code if line not in copies])
+        yield from ((heading, line) for line in lines)
+    if swaps := [f"{each.output} with {each.input}" for each in interface.states]:
+        yield "State", f"Stored alike: after each call, swap {_listed(swaps)}."
+
+
+def _deepstream(config: DeepStream) -> Iterator[tuple[str, str]]:
+    scale, offsets = (config.properties[key] for key in ("net-scale-factor", "offsets"))
+    yield "DeepStream", f"{config.file} has net-scale-factor={scale} and offsets={offsets}."
+    if gains := ", ".join(f"{gain:.4g}" for gain in config.gains):
+        yield "DeepStream", f"nvinfer has one scale, so the model now multiplies its input's channels by {gains}."
 
 
 def _first(lines: Sequence[str]) -> Iterator[str]:

@@ -42,7 +42,7 @@ def render(result: Report | Comparison) -> str:
     return environment.get_template("report.html.j2").render(
         report=result,
         comparison=result.verification,
-        board=deployment.rows(result.dla_io, result.int8),
+        board=deployment.rows(result),
         title=PurePath(result.source or "model").name,
         stretches={side: list(_stretches(result, prediction)) for side, prediction in sides.items()},
         loadables=list(_loadables(result.after)),

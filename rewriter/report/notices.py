@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from operators.base.budget import LIFT
 from operators.ir import Decline, Graph, bounds
 from operators.registry import Registry
+from rewriter.deploy import set_inputs, state
 from rewriter.options import Options
 from rewriter.phrases import sample
 from rewriter.report.findings import Assessment
@@ -24,6 +25,17 @@ def of_target(target: DlaTarget | TensorRtTarget, graph: Graph, after: Assessmen
         yield f"TensorRT {target.version} is not expected to parse {sample(refused)}, not even for the GPU."
     yield from target.notices
     yield from target.parser.notices(graph)
+
+
+def of_next_steps(original: Graph, after: Assessment, options: Options) -> Iterator[str]:
+    """The options that would take the user further."""
+    yield from set_inputs.suggestions(original)
+    if options.dla_io and (suggestion := state.suggestion(original, options.states)):
+        yield suggestion
+    if after.placement and after.placement.gpu_layers and not (options.split or options.standalone):
+        sizes = [sum(map(work.operations, loadable)) for loadable in after.placement.loadables]
+        if sizes and max(sizes) >= (1 - work.LITTLE) * sum(sizes):
+            yield "The GPU layers all lie before or after the DLA part: --split writes them to files of their own."
 
 
 def of_ranges(observed: Collection[str], rewrites: Sequence[Rewrite], registry: Registry) -> Iterator[str]:

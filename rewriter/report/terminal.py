@@ -11,7 +11,7 @@ from rich.text import Text
 from rewriter.phrases import by_count, sample
 from rewriter.report import deployment, speed, wording
 from rewriter.report.console import Row, console, grid, ruled_table, show_line, show_rows, show_table, text
-from rewriter.results.report import Layer, Report
+from rewriter.results.report import Layer, Part, Report
 
 _MOST_KINDS, _MOST_GROUPS, _MOST_NOTICES = 6, 5, 6
 _MOST_LINES = 14  # of a screen's 24, the figures and the command take 10
@@ -34,13 +34,23 @@ def show_rewrite(report: Report, retry: str | None = None) -> None:
     if report.passed:
         show_line(out, f"Wrote {report.output}, which {wording.outlook(report, report.after)}.", "bold green")
         needed = " and ".join(filter(None, (report.weights, report.int8.cache if report.int8 else None)))
+        parts = report.split.parts if report.split else {}
+        if report.header:
+            show_line(out, f"Wrote {report.header}, which describes its buffers for cuDLA.")
         if report.kit:
             show_line(out, f"To test it, run {report.kit}/run.sh on the board, and `onnx-rewrite kit compare` here.")
-        build = shlex.join(["sh", report.script]) if report.script else report.trtexec
-        _show_command(out, f"Build it on the board{f', beside {needed}' if needed else ''}:", build)
+        _show_command(out, f"Build it on the board{f', beside {needed}' if needed else ''}:", _build_command(report))
+        for role, part in parts.items():
+            beside = f", beside {part.weights}" if part.weights else ""
+            lead = f"Wrote {part.output}, which runs {'before' if role == 'head' else 'after'} it. Build it{beside}:"
+            _show_command(out, lead, _build_command(part))
     else:
         show_line(out, "No model was written.", "bold red")
         _show_command(out, "To leave the nodes at fault as they are:", retry)
+
+
+def _build_command(built: Report | Part) -> str | None:
+    return shlex.join(["sh", built.script]) if built.script else built.trtexec
 
 
 def show_check(report: Report, rewrite: str) -> None:
@@ -49,7 +59,8 @@ def show_check(report: Report, rewrite: str) -> None:
     if refused := _refused(report):
         show_table(out, refused)
         out.print()
-    if rows := [*_approximations(report), *_left(report), *_notices(report), *_build(report)]:
+    edits = [(heading, "", line) for heading, line in deployment.rows(report)]
+    if rows := [*edits, *_approximations(report), *_left(report), *_notices(report), *_build(report)]:
         show_rows(out, rows)
         out.print()
 
@@ -96,7 +107,7 @@ def _show_command(out: Console, lead: str, command: str | None) -> None:
 def _changes(report: Report) -> Iterator[Row]:
     yield "Rewritten", "", wording.kinds(report.rewrites, _MOST_KINDS)
     yield from _approximations(report)
-    yield from ((heading, "", line) for heading, line in deployment.rows(report.dla_io, report.int8))
+    yield from ((heading, "", line) for heading, line in deployment.rows(report))
 
 
 def _approximations(report: Report) -> Iterator[Row]:

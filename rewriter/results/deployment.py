@@ -8,7 +8,7 @@ from typing import Any, Literal
 class Move:
     """One step of the map between the original's inputs or outputs and the rewritten model's."""
 
-    op: Literal["reshape", "transpose", "astype", "slice", "concatenate", "constant"]
+    op: Literal["reshape", "transpose", "astype", "slice", "concatenate", "constant", "multiply"]
     sources: tuple[str, ...]
     result: str
     argument: Any  # the shape; the axes; the type; start, stop and step for each axis; the axis; values and type
@@ -29,6 +29,14 @@ class Buffer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StatePair:
+    """Two buffers of one layout and scale, to be swapped after each call."""
+
+    output: str
+    input: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Interface:
     """The inputs and outputs that --dla-io gave the model."""
 
@@ -38,3 +46,38 @@ class Interface:
     output_moves: tuple[Move, ...]  # from `outputs`, and possibly the original's inputs, to the original's outputs
     input_code: tuple[str, ...]  # the same as lines of NumPy, which fill `dla_inputs` from `inputs`
     output_code: tuple[str, ...]  # these fill `outputs` from `dla_outputs`
+    states: tuple[StatePair, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetInput:
+    name: str
+    shape: tuple[int, ...]
+    value: Any  # None if it is large
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resize:
+    """An input that was given another shape than the model declared."""
+
+    name: str
+    declared: tuple[int, ...]
+    shape: tuple[int, ...]
+    followed: tuple[str, ...]  # the nodes whose constants held an old size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edits:
+    """How the model that was rewritten, and that the result is compared with, differs from the file."""
+
+    inputs: tuple[str, ...]  # both are empty unless it was cut
+    outputs: tuple[str, ...]
+    set_inputs: tuple[SetInput, ...]
+    resized: tuple[Resize, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepStream:
+    file: str
+    properties: dict[str, str]  # as written
+    gains: tuple[float, ...]  # by which the model now multiplies its input's channels, if the deviations differ

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import onnx_graphsurgeon as gs
     from onnx import ModelProto
 
-    from rewriter.results.deployment import Interface
+    from rewriter.results.deployment import DeepStream, Edits, Interface
     from rewriter.results.int8 import Calibration
     from rewriter.results.timing import ByPrecision, Choice, Estimate
     from rewriter.results.verification import Build, Comparison
@@ -91,6 +91,34 @@ class Leftover:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Part:
+    """What --split put before or after the loadable, for the GPU. Its tensors join the other parts' by name."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    ops: dict[str, int]
+    left: tuple[Leftover, ...]  # those of its layers that DLA does not take
+    bytes: int  # that cross between it and the loadable, in the model's types
+    output: str | None = None  # this and the rest are as in the Report
+    weights: str | None = None
+    trtexec: str | None = None
+    script: str | None = None
+    model: ModelProto | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """A part is None if it is not needed."""
+
+    head: Part | None = None
+    tail: Part | None = None
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        return {role: part for role, part in (("head", self.head), ("tail", self.tail)) if part}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """The outcome of `rewrite` or `check`. For `check`, `after` is what a rewrite would give."""
 
@@ -119,7 +147,11 @@ class Report:
     script: str | None = None  # the file beside `output` that holds the command, if that is long
     kit: str | None = None  # the folder that tests this result on a board
     set_device_type: tuple[str, ...] = ()  # layers that are better on the GPU, and that trtexec cannot pin
+    edits: Edits | None = None
+    split: Split | None = None  # with it, `after`, `left`, `trtexec` and `model` are of the part on DLA
     dla_io: Interface | None = None
+    header: str | None = None  # the C header of --standalone
+    deepstream: DeepStream | None = None
     int8: Calibration | None = None
     model: ModelProto | None = field(default=None, repr=False, compare=False)  # only from a `rewrite` that passed
 

@@ -43,6 +43,8 @@ def configure(trt: Any, network: Any, config: Any, spec: EngineSpec) -> None:
         return
     config.default_device_type, config.DLA_core = trt.DeviceType.DLA, spec.dla_core
     config.set_flag(trt.BuilderFlag.GPU_FALLBACK if spec.fallback else trt.BuilderFlag.DIRECT_IO)
+    if spec.standalone:
+        config.engine_capability = trt.EngineCapability.DLA_STANDALONE
     config.set_memory_pool_limit(trt.MemoryPoolType.DLA_MANAGED_SRAM, memory.MIB)
     if spec.weight_pool:
         config.set_memory_pool_limit(trt.MemoryPoolType.DLA_GLOBAL_DRAM, spec.weight_pool)

@@ -17,6 +17,7 @@ from rewriter.targets.select import Target
 from rewriter.targets.version import Version
 
 STRONGLY_TYPED_SINCE = Version(11)  # the graph's types decide the precision; --fp16 and --int8 are gone
+STANDALONE_FLAG_SINCE = Version(8, 6)  # before it, trtexec has only --safe, and that takes no dla_hwc4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class EngineSpec:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of the inputs that are open
     dla_core: int | None = None  # None: for the GPU
     fallback: bool = False
+    standalone: bool = False  # a loadable for cuDLA, which TensorRT cannot run
     weight_pool: int | None = None  # bytes, where the default is too small
     pinned: tuple[str, ...] = ()  # layers that stay on the GPU
     float32: tuple[str, ...] = ()  # layers that FP16 would ruin
@@ -49,14 +51,14 @@ def for_gpu(graph: Graph, version: Version, fp16: bool) -> EngineSpec:
     )
 
 
-def for_dla(graph: Graph, target: DlaTarget, placement: Placement) -> EngineSpec:
+def for_dla(graph: Graph, target: DlaTarget, placement: Placement, core: int | None = None) -> EngineSpec:
     """In FP16, with GPU fallback."""
     weights = memory.weight_bytes(placement.loadables)
     return EngineSpec(
         version=target.version,
         fp16=True,
         int8=_is_quantised(graph),
-        dla_core=0,
+        dla_core=int(core or 0),
         fallback=True,
         weight_pool=1 << weights.bit_length() if weights > target.limits.weight_bytes else None,
         pinned=tuple(map(layer_name, placement.pinned)),
@@ -64,12 +66,14 @@ def for_dla(graph: Graph, target: DlaTarget, placement: Placement) -> EngineSpec
     )
 
 
-def for_file(file: ModelFile, target: Target, input_shapes: Mapping[str, Sequence[int]]) -> EngineSpec:
+def for_file(
+    file: ModelFile, target: Target, input_shapes: Mapping[str, Sequence[int]], core: int | None = None
+) -> EngineSpec:
     """The build of a model that is not rewritten in this run."""
     is_dla = isinstance(target, DlaTarget)
     graph = prepare(file, input_shapes=input_shapes, static=is_dla, keep_functions=target.keeps_functions).graph
     if isinstance(target, DlaTarget):
-        return for_dla(graph, target, place(graph, target))
+        return for_dla(graph, target, place(graph, target), core)
     return for_gpu(graph, target.version, fp16=False)
 
 

@@ -15,6 +15,7 @@ from rewriter.targets.version import Version
 Target: TypeAlias = DlaTarget | TensorRtTarget
 
 _DEFAULT_VERSIONS = {name: str(chip.default_version) for name, chip in CHIPS.items()} | {"tensorrt": "10.3"}
+_CORES = 2
 _WITHOUT_JETSON_DLA = {
     **{(11, minor): "has no DLA" for minor in range(4)},
     (11, 5): "has no DLA on Jetson or DRIVE",
@@ -44,9 +45,15 @@ def target_of(options: Options, exporter: str = "") -> Target:
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"{flag} is {value}. Give a number above 0.")
     if not isinstance(target, DlaTarget):
-        if given := [flag for flag, value in (*numbers.items(), ("--module", options.module)) if value is not None]:
+        others = {"--module": options.module, "--dla-core": options.dla_core, "--split": options.split or None}
+        others[options.for_own_buffers] = options.dla_io or None
+        if given := [flag for flag, value in (*numbers.items(), *others.items()) if value is not None]:
             raise InputError(f"{given[0]} is for DLA. Drop it, or give --target dla-orin or dla-xavier.")
         return target
+    if options.dla_core not in (None, *range(_CORES)):
+        raise InputError(
+            f"there is no --dla-core {options.dla_core}: {target.chip.title} has at most the cores 0 and 1."
+        )
     if options.module and options.dla_clock:
         raise InputError("--module and --dla-clock both say how fast DLA runs. Give only one.")
     mhz = _clock_of(options.module, target) if options.module else options.dla_clock or target.speed.mhz

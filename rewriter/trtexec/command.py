@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from rewriter.results.deployment import Buffer
 from rewriter.targets import memory
-from rewriter.targets.engine_spec import EngineSpec
+from rewriter.targets.engine_spec import STANDALONE_FLAG_SINCE, EngineSpec
 from rewriter.targets.tensorrt_table import INT64_SINCE
 
 _LONGEST_SHOWN = 5 * 80 - 2  # five lines of a terminal, after the indent
@@ -63,7 +63,8 @@ def shape_flags(shapes: Mapping[str, Sequence[int]]) -> list[str]:
 
 
 def _arguments(model: PurePath, spec: EngineSpec) -> list[str]:
-    return [f"--onnx={model}", f"--saveEngine={beside(model, '.engine')}", *flags(spec, beside(model, ".cache"))]
+    built = beside(model, ".loadable" if spec.standalone else ".engine")
+    return [f"--onnx={model}", f"--saveEngine={built}", *flags(spec, beside(model, ".cache"))]
 
 
 def _precision(spec: EngineSpec, cache: PurePath) -> list[str]:
@@ -80,7 +81,10 @@ def _device(spec: EngineSpec) -> list[str]:
     pools = "dlaSRAM:1"  # sources disagree on the default
     pools += f",dlaGlobalDRAM:{spec.weight_pool // memory.MIB}" if spec.weight_pool else ""
     pins = ["--layerDeviceTypes=" + ",".join(f"{_key(name)}:GPU" for name in spec.pinned)] if spec.pinned else []
-    return [f"--useDLACore={spec.dla_core}", *["--allowGPUFallback"] * spec.fallback, f"--memPoolSize={pools}", *pins]
+    mode = ["--allowGPUFallback"] * spec.fallback
+    if spec.standalone:
+        mode = ["--buildDLAStandalone"] if spec.version >= STANDALONE_FLAG_SINCE else ["--safe", "--buildOnly"]
+    return [f"--useDLACore={spec.dla_core}", *mode, f"--memPoolSize={pools}", *pins]
 
 
 def _formats(spec: EngineSpec) -> list[str]:

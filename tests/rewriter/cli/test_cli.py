@@ -308,7 +308,7 @@ def test_the_reasons_give_way_until_the_summary_fits_a_screen(cli, monkeypatch):
     text = """(float[1,8,4,4] x, int64[4] i) => (float[1,8,4,4] y) {
         a = Sin(x)  b = Gather<axis=2>(a, i)  c = MatMul(b, a)  d = Div(c, b)  e = Log(d)  f = Neg(e)  y = Sin(f) }"""
     onnx.save(model(text), "in.onnx")
-    monkeypatch.setenv("COLUMNS", "72")
+    monkeypatch.setenv("COLUMNS", "60")
     out = cli("in.onnx", "out.onnx", "--dla-io", "--no-verify").out
     assert len(out.splitlines()) <= 24
-    assert "says why" in out
+    assert "says why" in " ".join(out.split())

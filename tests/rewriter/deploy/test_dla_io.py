@@ -98,7 +98,7 @@ def test_a_model_that_only_moves_data():
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_the_packing_example_in_the_docs(int8):
-    page = (ROOT / "docs/dla.md").read_text("utf-8")
+    page = (ROOT / "docs/application.md").read_text("utf-8")
     code = {}
     exec(next(block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "def pack" in block), code)
     proto = model("(float[1,3,2,5] x) => (float[1,40,2,5] y) { y = Conv(x, w) }", w=(40, 3, 1, 1))

@@ -1,0 +1,94 @@
+"""--state and --split: each asks for more than one rewrite, and keeps the best."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from operators.ir import Graph, Hold, Node
+from rewriter.deploy.chain import part_graphs
+from rewriter.deploy.dla_io import Cut
+from rewriter.deploy.min_cut import byte_size
+from rewriter.deploy.split import Sides, find_sides, learned_macs
+from rewriter.deploy.state import State, storages, stored
+from rewriter.driver.entry import entry_for
+from rewriter.driver.holds import with_holds
+from rewriter.driver.plan import cost
+from rewriter.driver.policy import Outcome, Policy
+from rewriter.driver.recognise import recognise
+from rewriter.targets.dla import DlaTarget
+from rewriter.targets.placement import place
+from rewriter.targets.timing import layers_ms
+
+APART = Hold("--split put it outside the loadable")
+_LAYERS_ON_TRIAL, _FEWEST_TRIALS, _MOST_TRIALS = 10_000, 3, 24
+
+
+@dataclass(frozen=True)
+class Fitter:
+    rewritten: Callable[[Graph], Outcome]
+    target: DlaTarget
+    policy: Policy
+
+    def with_states(self, graph: Graph, states: Sequence[State]) -> tuple[Cut, Outcome]:
+        """Tries each form on all states at once, and then on one at a time."""
+        batch = entry_for(graph, self.target, self.policy.int8).batch or 1
+        forms = {state: found for state in states if (found := storages(state, batch, self.target.limits))}
+        trials: dict[tuple[int, ...], tuple[tuple[float, ...], Cut, Outcome]] = {}
+
+        def attempt(picks: Sequence[int]) -> None:
+            picks = tuple(min(pick, len(found) - 1) for pick, found in zip(picks, forms.values(), strict=True))
+            layers = sum(len(outcome.graph.nodes) for _, _, outcome in trials.values())
+            is_spent = len(trials) >= (_FEWEST_TRIALS if layers > _LAYERS_ON_TRIAL else _MOST_TRIALS)
+            if picks not in trials and not is_spent:
+                cut = stored(graph, {state: forms[state][pick] for state, pick in zip(forms, picks, strict=True)})
+                outcome = self.rewritten(cut.graph)
+                trials[picks] = self._price(outcome.graph), cut, outcome
+
+        def best() -> tuple[int, ...]:
+            return min(trials, key=lambda picks: trials[picks][0])
+
+        for pick in range(max(map(len, forms.values()), default=1)):
+            attempt([pick] * len(forms))
+        for index, found in enumerate(forms.values()):
+            for pick in range(len(found)):
+                attempt((*best()[:index], pick, *best()[index + 1 :]))
+        return trials[best()][1:]
+
+    def _price(self, graph: Graph) -> tuple[float, ...]:
+        placement = place(graph, self.target)
+        left, ms = cost(graph.nodes, placement), layers_ms(placement.on("dla"), self.target.speed)
+        pieces = len(placement.loadables)
+        return left.gpu_macs, left.gpu_layers, pieces, left.constants, left.doubtful, ms.at(self.policy.int8)
+
+    def for_split(self, graph: Graph, outcome: Outcome, standalone: bool) -> tuple[Outcome, float]:
+        """The rewrite in which the head and the tail are the model's own nodes, and the work its core must keep."""
+        if not (sides := find_sides(outcome.graph, place(outcome.graph, self.target), standalone=standalone)):
+            return outcome, 0
+        inside = {_source(node) for node in outcome.graph.nodes if not sides.is_outside(node)}
+        outside = set(map(_source, outcome.graph.nodes)) - inside
+        held = {
+            member: member.hold or APART
+            for node in recognise(graph, self.policy).nodes
+            for labels in [{node.label, *(member.label for member in node.members)}]
+            if labels & outside and not labels & inside
+            for member in node.members or (node,)
+        }
+        again = self.rewritten(with_holds(graph, held))
+        placement = place(again.graph, self.target)
+        other = find_sides(again.graph, placement, standalone=standalone, least_work=sides.least_work)
+        if not other:
+            return outcome, sides.least_work
+        (work, crossing), (other_work, other_crossing) = _core(outcome.graph, sides), _core(again.graph, other)
+        if other_work < min(work, sides.least_work) or other_crossing > crossing:
+            return outcome, sides.least_work
+        # Why the first rewrite left a node on the GPU says more than that it is held now.
+        return replace(again, declined=again.declined | outcome.declined), sides.least_work
+
+
+def _source(node: Node) -> str:
+    return node.origin.node if node.origin else node.label
+
+
+def _core(graph: Graph, sides: Sides) -> tuple[int, int]:
+    """Its work, and the bytes at its ends."""
+    core = part_graphs(graph, sides)["core"]
+    return sum(map(learned_macs, core.nodes)), sum(map(byte_size, (*core.inputs, *core.outputs)))

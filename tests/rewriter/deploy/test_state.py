@@ -1,0 +1,93 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from chains import assert_chain_agrees, by_name, run_chain
+from helpers import model
+from model_helpers import normal
+
+from operators.base import ints
+from rewriter import InputError, rewrite
+
+
+def lstm(batch):
+    text = f"""(float[1,{batch},16] x, float[2,{batch},16] state)
+        => (float[1,1,{batch},16] y, float[2,{batch},16] next) {{
+        h = Gather(state, zero)  c = Gather(state, one)  y, h2, c2 = LSTM<hidden_size=16>(x, w, r, , , h, c)
+        next = Concat<axis=0>(h2, c2) }}"""
+    return model(text, w=(1, 64, 16), r=(1, 64, 16), zero=ints(0), one=ints(1))
+
+
+MODELS = {
+    "lstm": lstm(1),
+    "lstm of a batch": lstm(3),
+    "cache of a causal Conv": model(
+        """(float[1,3,4] x, float[1,3,2] state) => (float[1,8,4] y, float[1,3,2] next) {
+        all = Concat<axis=2>(state, x)  y = Conv(all, w)  next = Slice(all, start, end, axis) }""",
+        w=(8, 3, 3),
+        start=ints(4),
+        end=ints(6),
+        axis=ints(2),
+    ),
+    "image": model(
+        """(float[1,3,8,8] x, float[1,4,8,8] state) => (float[1,4,8,8] y, float[1,4,8,8] next) {
+        a = Conv(x, w)  b = Conv(state, v)  s = Add(a, b)  next = Tanh(s)  y = Relu(next) }""",
+        w=(4, 3, 1, 1),
+        v=(4, 4, 1, 1),
+    ),
+}
+
+
+def feed_for(proto):
+    return {x.name: normal(*(dim.dim_value for dim in x.type.tensor_type.shape.dim)) for x in proto.graph.input}
+
+
+@pytest.mark.parametrize("option", ["standalone", "fp16", "int8"])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_two_buffers_are_alike(name, option):
+    original, feed = MODELS[name], feed_for(MODELS[name])
+    report = rewrite(original, states={"next": "state"}, load_inputs=feed, **{option: True})
+    (pair,), buffers = report.dla_io.states, {b.name: b for b in (*report.dla_io.inputs, *report.dla_io.outputs)}
+    assert replace(buffers[pair.input], name="") == replace(buffers[pair.output], name="")
+    assert buffers[pair.input].format == ("chw32" if option == "int8" else "chw16")
+    assert (report.after.gpu_layers, report.after.edge_layers) == (0, 0)
+    assert_chain_agrees(original, report, feed, atol=2e-2 if option == "fp16" else 1e-4)
+
+
+def test_a_stream_through_swapped_buffers():
+    original = MODELS["lstm"]
+    report, feed = rewrite(original, states={"next": "state"}), feed_for(original)
+    feed["state"] *= 0
+    stored = np.zeros(report.dla_io.inputs[1].shape, np.float32)
+    for step in range(3):
+        feed["x"] = np.roll(feed["x"], step)
+        want = by_name(original, feed)
+        got = by_name(report.model, {"x_dla": feed["x"].reshape(report.dla_io.inputs[0].shape), "state_dla": stored})
+        feed["state"], stored = want["next"], got["next_dla"]
+    np.testing.assert_allclose(got["y_dla"].ravel(), want["y"].ravel(), atol=1e-4)
+
+
+def test_a_state_in_dlas_form_keeps_its_names_and_gains_no_layer():
+    report = rewrite(MODELS["image"], states={"next": "state"})
+    assert (report.dla_io.states[0].input, report.after.layers) == ("state", 5)
+    assert "next" in run_chain(report, feed_for(MODELS["image"]))
+
+
+def test_samples_without_a_state_are_a_stream():
+    report = rewrite(MODELS["lstm"], states={"next": "state"}, int8=True, load_inputs={"x": normal(6, 1, 1, 16)})
+    assert any("one stream" in notice for notice in report.notices)
+    assert report.dla_io.inputs[1].scale != pytest.approx(1 / 127)  # which a state of zeros would get
+
+
+def test_it_is_suggested_for_a_likely_pair_alone():
+    found = [notice for notice in rewrite(MODELS["image"], dla_io=True).notices if "--state" in notice]
+    assert [notice.split()[4:7] for notice in found] == [["--state", "next=state", "lets"]]
+
+
+@pytest.mark.parametrize(
+    ("states", "words"),
+    [({"state": "next"}, "next=state"), ({"y": "state"}, "one type and shape"), ({"nxt": "state"}, "mean 'next'")],
+)
+def test_a_bad_pair(states, words):
+    with pytest.raises(InputError, match=words):
+        rewrite(MODELS["lstm"], states=states)
