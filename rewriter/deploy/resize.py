@@ -52,6 +52,7 @@ def resized(file: ModelFile, input_shapes: InputShapes, registry: Registry, *, s
     after, infer = unfolded(variant, registry, input_shapes, static=static)
     follower = _Follower(graph, _batch_change(old, input_shapes))
     follower.note(before.inputs, after.inputs)
+    absorbing: list[Node] = []  # their operands changed, and their results did not
     for was, node in zip(before.nodes, after.nodes, strict=True):
         try:
             follower.follow(was, node)
@@ -62,6 +63,12 @@ def resized(file: ModelFile, input_shapes: InputShapes, registry: Registry, *, s
                 f"{objection(node, f'does not take --input-shape{last}', str(error))}; {REMEDY}"
             ) from error
         follower.note(was.writes, node.writes)
+        if any(map(_changes, was.inputs, node.inputs)) and not any(map(_changes, was.writes, node.writes)):
+            absorbing += [node] * (not node.is_op("Shape", "Size"))
+    if follower.batch and absorbing and _ignores_the_batch(before.outputs, after.outputs, follower.batch[0]):
+        raise InputError(
+            f"{objection(absorbing[0], 'does not take --input-shape', 'it keeps to the old batch size')}; {REMEDY}"
+        )
     follower.drop_replaced()
     stated = (*probe.free_inputs(file.proto), *file.proto.graph.output)
     ends = (*probe.free_inputs(variant.proto), *graph.output)
@@ -90,6 +97,13 @@ def _batch_change(old: Mapping[str, Shape], new: InputShapes) -> tuple[int, int]
     sizes = {pair for each in changes for pair in each.values()}
     is_batch = len(sizes) == 1 and all(len(each) == 1 for each in changes) and any(0 in each for each in changes)
     return sizes.pop() if is_batch else None
+
+
+def _ignores_the_batch(old: Sequence[Tensor], new: Sequence[Tensor], batch: int) -> bool:
+    """As when a loop over the samples was traced."""
+    return all(
+        was.is_static and was.shape == y.shape and was.dims[:1] == (batch,) for was, y in zip(old, new, strict=True)
+    )
 
 
 def _forget_sizes(graph: onnx.GraphProto) -> None:

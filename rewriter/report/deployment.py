@@ -7,7 +7,7 @@ from rewriter.report import int8, wording
 from rewriter.results.deployment import Buffer, DeepStream, Edits, Interface
 from rewriter.results.report import Report, Split
 
-_MOST_LINES, _MOST_KINDS, _WIDEST_LINE = 4, 4, 240
+_MOST_LINES, _MOST_KINDS, _WIDEST_LINE, _LONGEST_NAME = 4, 4, 240, 60
 
 
 def rows(report: Report) -> list[tuple[str, str]]:
@@ -80,7 +80,8 @@ def _first(lines: Sequence[str]) -> Iterator[str]:
 def _buffer(buffer: Buffer) -> str:
     memory = f", stored {_spelled(buffer.memory_shape)}" if buffer.memory_shape else ""
     scale = f", scale {buffer.scale:.6g}" if buffer.scale else ""
-    return f"{buffer.name} {_spelled(buffer.shape)}: {buffer.dtype} {buffer.format}{memory}{scale}"
+    name = buffer.name if len(buffer.name) <= _LONGEST_NAME else f"...{buffer.name[3 - _LONGEST_NAME :]}"
+    return f"{name} {_spelled(buffer.shape)}: {buffer.dtype} {buffer.format}{memory}{scale}"
 
 
 def _spelled(shape: Sequence[object]) -> str:

@@ -150,6 +150,12 @@ def test_a_constant_that_cannot_follow_is_named(text, constants, shape, node):
         check(sized(text, 2, **constants), input_shapes={"x": shape})
 
 
+def test_a_traced_loop_over_the_batch_is_named():
+    proto = sized("a = Gather(x, first)  y = Flatten(a)", 1, first=ints(0))
+    with pytest.raises(InputError, match="Gather_0"):
+        check(proto, input_shapes={"x": (2, 4, 6, 6)})
+
+
 def test_what_is_cut_off_need_not_take_the_new_size():
     proto = sized("a = Relu(x)  f = Flatten(a)  y = MatMul(f, w)", 2, w=(144, 3))
     result = rewrite(proto, outputs="a", input_shapes={"x": (1, 4, 8, 8)}).model

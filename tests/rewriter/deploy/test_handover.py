@@ -76,7 +76,7 @@ def test_each_release_gets_its_flags(options, flags):
 
 
 def test_standalone_with_a_gpu_layer_writes_nothing(tmp_path):
-    proto = model("(float[1,4,4,4] x) => (float[1,4,4,4] y) { a = Conv(x, w)  y = Sin(a) }", w=(4, 4, 1, 1))
+    proto = model("(float[1,4,4,4] x) => (float[1,4,4,4] y) { a = Conv(x, w)  y = Asinh(a) }", w=(4, 4, 1, 1))
     with pytest.raises(CheckError, match="--split"):
         rewrite(proto, tmp_path / "out.onnx", standalone=True)
     assert list(tmp_path.iterdir()) == []
@@ -132,7 +132,7 @@ def test_deviations_go_into_a_model_once(cli):
 
 
 def test_a_pinned_name_stays_one_entry(tmp_path):
-    text = "(float[1,3,4,4] x) => (float[1,3,4,4] y) { c = Conv(x, w)  a = Sin(c)  b = Relu(a)  y = Sin(b) }"
+    text = "(float[1,3,4,4] x) => (float[1,3,4,4] y) { c = Conv(x, w)  a = Asinh(c)  b = Relu(a)  y = Asinh(b) }"
     proto = model(text, w=(3, 3, 1, 1))
     proto.graph.node[2].name = " a;b\n[c]\\"
     rewrite(proto, tmp_path / "o.onnx", deepstream=tmp_path / "c.txt")

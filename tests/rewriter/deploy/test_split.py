@@ -40,7 +40,7 @@ CASES = {
     "both, and a tensor that goes past": (
         model(
             f"""(float[1,8,16,16] raw) => (float[1,5,16,16] y, float[1,8,16,16] x, float[1,1280] flat) {{
-            x = Sin(raw)  {BODY}  flat = Flatten(head)  p = Slice(x, a, b, axis)  q = Cos(p)  t = Sin(head)
+            x = Asinh(raw)  {BODY}  flat = Flatten(head)  p = Slice(x, a, b, axis)  q = Atan(p)  t = Asinh(head)
             y = Add(t, q) }}""",
             **WEIGHTS,
             a=ints(0),
@@ -54,7 +54,7 @@ CASES = {
         model(
             f"""(uint8[1,16,16,8] frame) => (float[1,8,16,16] y) {{
             f = Cast<to=1>(frame)  t = Transpose<perm=[0,3,1,2]>(f)  x = Mul(t, k)  {BODY}
-            m = Conv(head, u)  s = Sin(m)  g = Cos(t)  y = Mul(s, g) }}""",
+            m = Conv(head, u)  s = Asinh(m)  g = Atan(t)  y = Mul(s, g) }}""",
             **WEIGHTS,
             u=(8, 5, 1, 1),
             k=np.float32(1 / 255),
@@ -78,21 +78,21 @@ def test_the_chain_gives_the_originals_outputs(name, options):
 
 def test_the_fewest_bytes_cross_and_the_tail_has_the_models_own_nodes():
     text = f"""(float[1,8,16,16] x) => (float[1,5,64,64] y) {{ {BODY}
-        g = Sigmoid(head)  big = Resize(g, , s)  h = HardSwish(big)  y = Sin(h) }}"""
+        g = Sigmoid(head)  big = Resize(g, , s)  h = HardSwish(big)  y = Asinh(h) }}"""
     report = rewrite(model(text, **WEIGHTS, s=np.float32([1, 1, 4, 4])), split=True)
     tail = report.split.tail
-    assert (tail.inputs, ops(tail.model), tail.bytes) == (("g",), ["Resize", "HardSwish", "Sin"], 5 * 256 * 4)
+    assert (tail.inputs, ops(tail.model), tail.bytes) == (("g",), ["Resize", "HardSwish", "Asinh"], 5 * 256 * 4)
 
 
 def test_the_larger_of_two_loadables_is_kept():
-    text = f"(float[1,8,16,16] z) => (float[1,5,16,16] head) {{ a = Conv(z, u)  x = Sin(a)  {BODY} }}"
+    text = f"(float[1,8,16,16] z) => (float[1,5,16,16] head) {{ a = Conv(z, u)  x = Asinh(a)  {BODY} }}"
     report = rewrite(model(text, **WEIGHTS, u=(8, 8, 1, 1)), split=True)
-    assert ops(report.split.head.model) == ["Conv", "Sin"]
+    assert ops(report.split.head.model) == ["Conv", "Asinh"]
     assert 0.9 < report.after.dla_share < 0.99
 
 
 def test_it_is_suggested_only_where_it_keeps_the_work():
-    text = "(float[1,8,16,16] x) => (float[1,8,16,16] y) { a = Conv(x, w)  b = Sin(a)  y = Conv(b, w) }"
+    text = "(float[1,8,16,16] x) => (float[1,8,16,16] y) { a = Conv(x, w)  b = Asinh(a)  y = Conv(b, w) }"
     found = [any("--split" in each for each in check(m).notices) for m in (DETECTOR, model(text, w=(8, 8, 1, 1)))]
     assert found == [True, False]
 
@@ -137,7 +137,7 @@ def test_parts_that_do_not_join_fail(monkeypatch):
     def with_a_fault(*args, **kwargs):
         part = between(*args, **kwargs)
         for node in part.proto.graph.node:
-            node.op_type = node.op_type.replace("Sin", "Cos")
+            node.op_type = node.op_type.replace("Asinh", "Atan")
         return part
 
     between = chain.between
@@ -148,4 +148,4 @@ def test_parts_that_do_not_join_fail(monkeypatch):
 
 def test_a_model_with_nothing_for_dla():
     with pytest.raises(CheckError, match="no layer is expected"):
-        rewrite(model("(float[4] x) => (float[4] y) { y = Sin(x) }"), split=True)
+        rewrite(model("(float[4] x) => (float[4] y) { y = Asinh(x) }"), split=True)
