@@ -8,7 +8,7 @@ import difflib
 import math
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -181,8 +181,12 @@ def _anchor(builder: Builder, x: Tensor) -> Tensor:
     )
 
 
-def without_anchors(graph: Graph, names: Iterable[str]) -> Graph:
-    """Drops the idle Scale layers at these ends, unless an output would then be an input or another output."""
+def without_anchors(graph: Graph, names: Iterable[str], spared: Collection[Node]) -> Graph:
+    """Drops the idle Scale layers at these ends, unless an output would then be an input or another output.
+
+    Those that a `spared` node, of a head or a tail, meets stay: the state's buffers are the core's alone.
+    """
+    shared = {x for node in spared for x in (*node.reads, *node.writes)}
     for name in names:
         ends, computed = (*graph.inputs, *graph.outputs), graph.producers()
         for node in graph.nodes:
@@ -192,7 +196,7 @@ def without_anchors(graph: Graph, names: Iterable[str]) -> Graph:
             if not all(each.is_constant for each in parameters) or (y in ends and (x in ends or x not in computed)):
                 continue
             scale, shift = scale_and_shift(node)
-            if (scale == 1).all() and not shift.any():
+            if shared.isdisjoint((x, y)) and (scale == 1).all() and not shift.any():
                 merged = {x: y} if y in ends else {y: x}
                 graph = graph.with_nodes([substitute(each, merged) for each in graph.nodes if each is not node])
                 break

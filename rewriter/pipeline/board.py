@@ -57,7 +57,7 @@ class Board:
         self.io_map: IoMap | None = None
         self.parts: dict[Role, Graph] = {}
         self.states: tuple[StatePair, ...] = ()
-        self._states = state.named_states(model.graph, options.states)
+        state.named_states(model.graph, options.states)  # so that a wrong name is refused before the work
         self._frames = None if options.deepstream is None else Frames.of(model, Preprocessing.of(options))
         self._notices: list[str] = []
         self._int8: Int8 | None = None
@@ -75,21 +75,13 @@ class Board:
 
     def rewrite(self, model: Model, rewritten: Callable[[Graph], Outcome], policy: Policy) -> Outcome:
         """Of the graph with the ends that the application asks for."""
-        fitter = Fitter(rewritten, self.dla, policy) if self.dla else None
-        if fitter and self._states:
-            self._cut, outcome = fitter.with_states(model.graph, state.named_states(model.graph, self.options.states))
-            old, new = ((*graph.inputs, *graph.outputs) for graph in (self._cut.whole, self._cut.graph))
-            names = {before.name: after.name for before, after in zip(old, new, strict=True)}
-            self.states = tuple(StatePair(output=names[y], input=names[x]) for y, x in self.options.states.items())
-        else:
-            has_gains = self._frames and self._frames.gains
-            self._cut = (
-                self._frames.with_gains(model) if self._frames and has_gains else Cut(model.graph, model.graph, (), ())
-            )
-            outcome = rewritten(self._cut.graph)
-        if fitter and self.options.split:
-            outcome, self._least_work = fitter.for_split(self._cut.graph, outcome, self.options.standalone)
-        return outcome
+        graph, options = model.graph, self.options
+        self._cut = self._frames.with_gains(model) if self._frames and self._frames.gains else Cut(graph, graph, (), ())
+        if not self.dla:
+            return rewritten(self._cut.graph)
+        fitted = Fitter(rewritten, self.dla, policy, options).fit(self._cut, state.named_states(graph, options.states))
+        self._cut, self.states, self._least_work = fitted.cut, fitted.states, fitted.least_work
+        return fitted.outcome
 
     def after_rewrite(self, model: Model) -> Model:
         """The model as it is written, with its names assigned. If it is split, `parts` share its nodes."""
@@ -104,8 +96,8 @@ class Board:
             graph, sides = with_own_entries(graph, found) if found else (graph, sides)
         cut = Cut(graph, graph, (), ())
         if self.dla and options.dla_io:
-            cut = cut_edges(graph, self.dla, set(filter(sides.is_outside, graph.nodes)))
-            graph = state.without_anchors(cut.graph, (name for pair in self.states for name in astuple(pair)))
+            cut = cut_edges(graph, self.dla, outside := set(filter(sides.is_outside, graph.nodes)))
+            graph = state.without_anchors(cut.graph, (name for pair in self.states for name in astuple(pair)), outside)
             graph = with_image_convs(graph, self.dla, self.states) if self._takes_images else graph
             assign_names(graph)
         self._cut = self._cut.then(replace(cut, graph=graph))

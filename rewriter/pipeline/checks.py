@@ -1,6 +1,7 @@
 """The checks that decide whether a run passes. They only judge, and never change the result."""
 
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, replace
 
 from onnx import TensorProto
 
@@ -14,6 +15,7 @@ from rewriter.pipeline.finished import Finished
 from rewriter.pipeline.plan import Plan
 from rewriter.progress import progress
 from rewriter.report import wording
+from rewriter.results.deployment import Interface, StatePair
 from rewriter.results.report import Report
 from rewriter.results.timing import Timing
 from rewriter.results.verification import Build, Comparison
@@ -118,11 +120,9 @@ def misfit(plan: Plan, done: Finished, fallback: str) -> str:
     if (options.split or options.standalone) and not after.loadables:
         return f"{'--split' if options.split else '--standalone'}: no layer is expected to run on DLA."
     if options.split and (after.gpu_layers or after.loadables > 1):
-        return "--split: no cut leaves one loadable with no GPU layer. Cut by hand, with --inputs and --outputs."
-    if done.dla_io and (apart := [pair for pair in plan.board.states if pair not in done.dla_io.states]):
-        core = plan.board.parts["core"]
-        if lone := [pair for pair in apart if {pair.input, pair.output} & {x.name for x in core.inputs + core.outputs}]:
-            return f"--state: only one of {lone[0].output} and {lone[0].input} is the loadable's. Drop --split, or it."
+        return "--split finds no part that is worth a loadable. Cut by hand, with --inputs and --outputs."
+    if done.dla_io and (lone := _torn_state(options.states, done.dla_io, plan.board.states)):
+        return f"--split leaves the state {lone} partly outside DLA, where it cannot be swapped. Drop its --state."
     if not (options.standalone and dla and done.dla_io):
         return ""
     why = fallback or f"it has {after.loadables} loadables" * (after.loadables > 1)
@@ -137,6 +137,21 @@ def misfit(plan: Plan, done: Finished, fallback: str) -> str:
     if done.engine.is_strongly_typed and any(x.dtype == TensorProto.FLOAT for x in plan.board.parts["core"].inputs):
         return f"--standalone: TensorRT {dla.version} puts only float16 layers on DLA. Add --fp16."
     return ""
+
+
+def _torn_state(given: Mapping[str, str], interface: Interface, stored: Sequence[StatePair]) -> str:
+    """One that is neither a pair of the core's buffers, nor as it was and all outside."""
+    if torn := [pair.input for pair in stored if pair not in interface.states]:
+        return torn[0]
+    paired = {name for pair in stored for name in astuple(pair)}
+    moves = (
+        move
+        for move in (*interface.input_moves, *interface.output_moves)
+        if paired.isdisjoint((*move.sources, move.result))
+    )
+    others = {name for move in moves for name in (*move.sources, move.result)}
+    others |= {buffer.name for buffer in (*interface.inputs, *interface.outputs)} - paired
+    return next((x for y, x in given.items() if {y, x} & others), "")
 
 
 def judged(report: Report, strict: bool, fallback: str = "", misfit: str = "") -> Report:

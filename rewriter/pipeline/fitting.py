@@ -14,6 +14,8 @@ from rewriter.driver.holds import with_holds
 from rewriter.driver.plan import cost
 from rewriter.driver.policy import Outcome, Policy
 from rewriter.driver.recognise import recognise
+from rewriter.options import Options
+from rewriter.results.deployment import StatePair
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import place
 from rewriter.targets.timing import layers_ms
@@ -23,12 +25,33 @@ _LAYERS_ON_TRIAL, _FEWEST_TRIALS, _MOST_TRIALS = 10_000, 3, 24
 
 
 @dataclass(frozen=True)
+class Fitted:
+    cut: Cut  # whose graph was rewritten
+    outcome: Outcome
+    states: tuple[StatePair, ...]  # by the names that they have now
+    least_work: float  # that the core must keep
+
+
+@dataclass(frozen=True)
 class Fitter:
     rewritten: Callable[[Graph], Outcome]
     target: DlaTarget
     policy: Policy
+    options: Options
 
-    def with_states(self, graph: Graph, states: Sequence[State]) -> tuple[Cut, Outcome]:
+    def fit(self, given: Cut, states: Sequence[State]) -> Fitted:
+        """A state that --split leaves to the GPU stays as the model has it."""
+        cut, outcome = self._with_states(given.graph, states) if states else (given, self.rewritten(given.graph))
+        old, new = ((*graph.inputs, *graph.outputs) for graph in (cut.whole, cut.graph))
+        ends = dict(zip(old, new, strict=True))
+        outcome, sides = self._for_split(cut.graph, outcome) if self.options.split else (outcome, Sides())
+        outside = {x for node in filter(sides.is_outside, outcome.graph.nodes) for x in (*node.reads, *node.writes)}
+        if len(inside := [state for state in states if outside.isdisjoint(map(ends.get, state))]) < len(states):
+            return self.fit(given, inside)
+        pairs = tuple(StatePair(output=ends[y].name, input=ends[x].name) for y, x in states)
+        return Fitted(cut, outcome, pairs, sides.least_work)
+
+    def _with_states(self, graph: Graph, states: Sequence[State]) -> tuple[Cut, Outcome]:
         """Tries each form on all states at once, and then on one at a time."""
         batch = entry_for(graph, self.target, self.policy.int8).batch or 1
         forms = {state: found for state in states if (found := storages(state, batch, self.target.limits))}
@@ -59,10 +82,11 @@ class Fitter:
         pieces = len(placement.loadables)
         return left.gpu_macs, left.gpu_layers, pieces, left.constants, left.doubtful, ms.at(self.policy.int8)
 
-    def for_split(self, graph: Graph, outcome: Outcome, standalone: bool) -> tuple[Outcome, float]:
-        """The rewrite in which the head and the tail are the model's own nodes, and the work its core must keep."""
+    def _for_split(self, graph: Graph, outcome: Outcome) -> tuple[Outcome, Sides]:
+        """The rewrite in which the head and the tail are the model's own nodes, unless the core loses by it."""
+        standalone = self.options.standalone
         if not (sides := find_sides(outcome.graph, place(outcome.graph, self.target), standalone=standalone)):
-            return outcome, 0
+            return outcome, Sides()
         inside = {_source(node) for node in outcome.graph.nodes if not sides.is_outside(node)}
         outside = set(map(_source, outcome.graph.nodes)) - inside
         held = {
@@ -76,12 +100,12 @@ class Fitter:
         placement = place(again.graph, self.target)
         other = find_sides(again.graph, placement, standalone=standalone, least_work=sides.least_work)
         if not other:
-            return outcome, sides.least_work
+            return outcome, sides
         (work, crossing), (other_work, other_crossing) = _core(outcome.graph, sides), _core(again.graph, other)
         if other_work < min(work, sides.least_work) or other_crossing > crossing:
-            return outcome, sides.least_work
+            return outcome, sides
         # Why the first rewrite left a node on the GPU says more than that it is held now.
-        return replace(again, declined=again.declined | outcome.declined), sides.least_work
+        return replace(again, declined=again.declined | outcome.declined), other
 
 
 def _source(node: Node) -> str:
