@@ -83,6 +83,6 @@ def reduced_axes(node: Node) -> list[int]:
     return list(range(rank))
 
 
-def along(b: Builder, x: Tensor, axis: int, matrix: Array) -> Tensor:
-    """A constant linear map of one axis, from the rows of `matrix` to its columns."""
+def along(b: Builder, x: Tensor, axis: int, matrix: Array | Tensor) -> Tensor:
+    """A linear map of one axis, from the rows of `matrix` to its columns."""
     return b.move_axis(b.move_axis(x, axis, -1) @ matrix, -1, axis)
