@@ -12,8 +12,7 @@ from rewriter.int8.statistics import Distribution
 
 _PER_OCTAVE, _OCTAVES, _NARROWEST = 8, 20, 4  # a range is at least 2**-4 of the peak
 # Saturation errs to one side and on the values that say most, while rounding errors cancel in the next sum.
-_SATURATION_WEIGHT = 8
-_UNSEEN = 1.5  # times a channel's peak: what the next sample may bring
+_SATURATION_WEIGHT = 1
 
 
 class Choice(NamedTuple):
@@ -31,7 +30,7 @@ class Analysis(NamedTuple):
 def analyse(graph: Graph, values: Mapping[Tensor, Distribution]) -> Analysis:
     finite = {x: each for x, each in values.items() if each.is_finite}
     intervals, gains = sensitivity.intervals(graph), sensitivity.gains(graph, finite)
-    return Analysis({x: finite[x].clamped(*intervals[x]) for x in gains}, gains)
+    return Analysis({x: finite[x].clamped(*intervals[x]).with_the_unseen() for x in gains}, gains)
 
 
 def ranges(graph: Graph, values: Mapping[Tensor, Distribution]) -> dict[Tensor, tuple[float, float]]:
@@ -42,23 +41,30 @@ def ranges(graph: Graph, values: Mapping[Tensor, Distribution]) -> dict[Tensor, 
     found = {}
     for x, each in values.items():
         amax = np.inf if x not in seen else seen[x].peaks.max() if x in answers else choose(seen[x], gains[x]).amax
-        low, high = np.clip((each.low.min(), each.high.max()), -amax, amax)
+        low, high = np.clip((each.extremes.min(), each.extremes.max()), -amax, amax)
         found[x] = float(low), float(high)
     return found
 
 
 def choose(values: Distribution, gain: Array) -> Choice:
-    if not (peak := float(values.peaks.max())):
-        return Choice(0, 0)
-    size = np.concatenate([np.abs(values.value), values.peaks * _UNSEEN]) / peak
-    weight = np.concatenate([values.probability * gain[values.channel], gain / values.observations])
-    # Bin k ends at the k-th candidate, and the first holds what lies above the peak.
+    """No more than the largest value that was seen."""
+    weight = values.probability * gain[values.channel]
+    amaxes, losses = best_amaxes(values.value, weight, np.zeros_like(values.channel), values.peaks.max(keepdims=True))
+    return Choice(float(amaxes[0]), float(losses[0]))
+
+
+def best_amaxes(value: Array, weight: Array, group: Array, limits: Array) -> tuple[Array, Array]:
+    """For each group of points, the amax up to its limit that has the least weighted squared error, and that error."""
+    size = np.abs(value) / np.where(limits > 0, limits, 1)[group]
+    # Bin k ends at the k-th candidate, and the first holds what lies above the limit.
     bins = np.clip(np.floor(-_PER_OCTAVE * np.log2(np.maximum(size, 2.0**-_OCTAVES))) + 1, 0, None).astype(int)
-    count, total, squares = (np.bincount(bins, weight * size**power) for power in range(3))
-    candidate = np.arange(_PER_OCTAVE * _NARROWEST + 1)[:, None]
-    amax = 2 ** (-candidate / _PER_OCTAVE)
-    saturation = _SATURATION_WEIGHT * (squares - 2 * amax * total + amax**2 * count)
-    rounding = np.minimum(squares, count * (amax / STEPS) ** 2 / 12)
-    losses = np.where(np.arange(len(count)) <= candidate, saturation, rounding).sum(1)
-    best = int(losses.argmin())
-    return Choice(peak * float(amax[best, 0]), peak**2 * float(losses[best]))
+    width = _PER_OCTAVE * _OCTAVES + 2
+    moments = (np.bincount(group * width + bins, weight * size**power, len(limits) * width) for power in range(3))
+    count, total, squares = (moment.reshape(-1, width) for moment in moments)
+    candidates = 2 ** (-np.arange(_PER_OCTAVE * _NARROWEST + 1) / _PER_OCTAVE)
+    losses = np.empty((len(limits), len(candidates)))
+    for k, amax in enumerate(candidates):
+        saturation = squares[:, : k + 1] - 2 * amax * total[:, : k + 1] + amax**2 * count[:, : k + 1]
+        rounding = np.minimum(squares[:, k + 1 :], count[:, k + 1 :] * (amax / STEPS) ** 2 / 12)
+        losses[:, k] = _SATURATION_WEIGHT * saturation.sum(1) + rounding.sum(1)
+    return limits * candidates[losses.argmin(1)], limits**2 * losses.min(1)

@@ -19,8 +19,8 @@ from rewriter.int8.statistics import Distribution
 
 _STRENGTHS = (0, 0.25, 0.5, 0.75, 1)  # at 1, all channels get the same peak
 _LARGEST_FACTOR = 64  # a channel that the samples hardly woke may yet wake
-_WORTHWHILE = 0.8  # of the loss without factors
-_WEIGHT_SHARE = 1
+_WORTHWHILE = 0.9  # of the loss without factors
+_WEIGHT_SHARE = 0.05
 
 
 class Equalised(NamedTuple):
@@ -51,9 +51,12 @@ def _factors(
 ) -> Array:
     """For each strand. Even channels are rounded more finely, but make the next Conv's weights uneven."""
     seen, gains = analysis
-    peaks = np.zeros(len(bundle.free))
-    for x in stored:
-        np.maximum.at(peaks, bundle.strands[x], seen[x].peaks)
+    value = np.concatenate([seen[x].value for x in stored])
+    weight = np.concatenate([seen[x].probability * gains[x][seen[x].channel] for x in stored])
+    strand = np.concatenate([bundle.strands[x][seen[x].channel] for x in stored])
+    limits = np.zeros(len(bundle.free))
+    np.maximum.at(limits, strand, np.abs(value))
+    peaks, _ = clipping.best_amaxes(value, weight, strand, limits)
     if not peaks.any():
         return np.ones(len(peaks))
     uneven = np.where(bundle.free, peaks.max() / np.maximum(peaks, peaks.max() / _LARGEST_FACTOR), 1)

@@ -12,7 +12,9 @@ _POSITIONS = 1024  # of one sample's map that enter the fit
 _ROWS_AT_ONCE = 2048
 _WIDEST_BLOCK = 4608  # weights of one output channel that are fitted together; memory grows with its square
 _COLUMNS_AT_ONCE = 64
-_PRIOR = 1  # observations for each weight that speak for its old value
+_EVEN = 1
+_ROUNDING_PRIOR = 0.1
+_PRIOR = 2  # observations for each weight that speak for its old value
 _DAMPING = 1e-4
 
 
@@ -55,10 +57,13 @@ class Fit:
         cross -= self.rows * residual.swapaxes(2, 3) * mean
         diagonal = np.einsum("...ii->...i", gram)  # a view
         typical = diagonal.mean(-1, keepdims=True)
-        share = _PRIOR * self.depth / self.rows + _DAMPING
-        diagonal += share * (0.5 * np.abs(diagonal) + 0.5 * np.abs(typical)) + np.where(typical > 0, 0, 1)
+        variances = np.abs(diagonal)
+        prior = (variances + _EVEN * np.abs(typical)) * self.depth / self.rows
+        least = variances * (1 + _DAMPING) + np.where(typical > 0, _DAMPING * typical, 1)
+        diagonal[...] = least + _PRIOR * prior
         # Each block would explain all of the residual, so each takes its share.
         weights = self.weights + np.linalg.solve(gram, cross.swapaxes(2, 3)).swapaxes(2, 3) / self.blocks
+        diagonal[...] = least + _ROUNDING_PRIOR * prior
         weights = _rounded(weights, gram) if rounded else weights
         moved = ((weights - self.weights) * (mean + self.origins[0])).sum((1, 3))
         bias = (residual + self.origins[1])[:, 0, 0] - moved

@@ -28,6 +28,9 @@ _TOPS = np.arange(1 << (32 - _DROPPED_BITS))
 _BINS = (np.clip(_TOPS % 1024 - _FIRST, 0, _MAGNITUDES - 1) + _TOPS // 1024 * _MAGNITUDES).astype(np.int32)
 _MIDDLES = (((np.arange(_MAGNITUDES) + _FIRST) * 2 + 1) << (_DROPPED_BITS - 1)).astype(np.uint32).view(np.float32)
 _MIDDLES[0] = 0
+_HEADROOM = 1.2
+_DOUBT = 0.75
+_UNSEEN_COUNT = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +41,28 @@ class Distribution:
     channel: Array  # of each point
     value: Array
     probability: Array
-    low: Array  # of each channel
-    high: Array
+    extremes: Array  # each channel's lowest and highest value
+    usual: Array  # the same of one sample, on average
     observations: float  # for each channel
 
     @property
     def peaks(self) -> Array:
-        return np.asarray(np.maximum(-self.low, self.high))
+        return np.asarray(np.abs(self.extremes).max(0))
+
+    def with_the_unseen(self) -> Distribution:
+        """With one more observation for each channel: the peak that another sample may bring.
+
+        The fewer samples came near a channel's peak, the less that says, and the more the other channels' do.
+        """
+        peaks = self.peaks
+        doubt = _DOUBT * (1 - np.abs(self.usual).max(0) / np.where(peaks > 0, peaks, 1)) ** 2
+        unseen = _HEADROOM * np.maximum(peaks, peaks.max() / 256) ** (1 - doubt) * peaks.max() ** doubt
+        return replace(
+            self,
+            channel=np.concatenate([self.channel, np.arange(self.channels)]),
+            value=np.concatenate([self.value, unseen]),
+            probability=np.concatenate([self.probability, np.full(self.channels, _UNSEEN_COUNT / self.observations)]),
+        )
 
     @property
     def is_finite(self) -> bool:
@@ -59,11 +77,15 @@ class Distribution:
         return np.bincount(self.channel, self.probability * of_points, self.channels)
 
     def scaled(self, factors: Array) -> Distribution:
-        return replace(self, value=self.value * factors[self.channel], low=self.low * factors, high=self.high * factors)
+        return replace(
+            self, value=self.value * factors[self.channel], extremes=self.extremes * factors, usual=self.usual * factors
+        )
 
     def clamped(self, floor: Array, ceiling: Array) -> Distribution:
-        low, high = np.clip((self.low, self.high), floor, ceiling)
-        return replace(self, value=np.clip(self.value, floor[self.channel], ceiling[self.channel]), low=low, high=high)
+        extremes, usual = np.clip((self.extremes, self.usual), floor, ceiling)
+        return replace(
+            self, value=np.clip(self.value, floor[self.channel], ceiling[self.channel]), extremes=extremes, usual=usual
+        )
 
 
 def channels_of(tensor: Tensor) -> int:
@@ -96,14 +118,17 @@ class _Histogram:
     def __init__(self, channels: int) -> None:
         self.counts = np.zeros((channels, 2 * _MAGNITUDES))
         self.low, self.high = np.full(channels, math.inf), np.full(channels, -math.inf)
-        self.observations = 0
+        self.sums, self.samples, self.observations = np.zeros((2, channels)), 0, 0
 
     def add(self, values: Array, sample: int) -> None:
         if not values.size:
             return
         channels = len(self.counts)
         rows = np.asarray(values, np.float32).reshape(len(values) if channels > 1 else 1, channels, -1)
-        self.low, self.high = np.minimum(self.low, rows.min((0, 2))), np.maximum(self.high, rows.max((0, 2)))
+        extremes = rows.min((0, 2)), rows.max((0, 2))
+        self.low, self.high = np.minimum(self.low, extremes[0]), np.maximum(self.high, extremes[1])
+        self.sums += np.nan_to_num(extremes)
+        self.samples += 1
         self.observations += rows.size // channels
         stride = min(rows.size // _COUNTED_AT_ONCE | 1, rows.shape[2])  # odd, so that it meets every column
         bins = _BINS[rows[..., sample % stride :: stride].view(np.uint32) >> _DROPPED_BITS]
@@ -116,4 +141,5 @@ class _Histogram:
         channel, bins = np.nonzero(self.counts)
         value = np.clip(np.concatenate([_MIDDLES, -_MIDDLES])[bins], low[channel], high[channel])
         probability = self.counts[channel, bins] / self.counts.sum(1)[channel]
-        return Distribution(len(low), channel, value, probability, low, high, self.observations)
+        extremes, usual = np.array([low, high]), self.sums / self.samples
+        return Distribution(len(low), channel, value, probability, extremes, usual, self.observations)

@@ -112,7 +112,15 @@ class Int8:
         """By measurement. Less in FP16 is worth a little error."""
         try:
             judge = Judge(file, spread(self.feeds, _TRIAL_SAMPLES), tensors=before_selection(old.model.graph, file))
-            new_loss, old_loss = judge.loss(new.emulated()), judge.loss(old.emulated())
+            new_loss, old_loss = (
+                judge.loss(
+                    # Tuning leaves little of the weights' error.
+                    each.rounded_at(to_proto(each.model), activations(each.model.graph), weights=False)
+                    if self.options.tune
+                    else each.emulated()
+                )
+                for each in (new, old)
+            )
         except RunError:
             return False
 
