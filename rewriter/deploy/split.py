@@ -7,7 +7,6 @@ from operators.ir import Graph, Node, Tensor
 from operators.ir.graph import substitute
 from operators.ir.kinds import EDGE_MOVES, WEIGHTED
 from rewriter.deploy.min_cut import byte_size, cheapest_to_shed
-from rewriter.model.names import assign_names
 from rewriter.targets import work
 from rewriter.targets.placement import Placement, constant_nodes, entry_nodes
 
@@ -71,7 +70,6 @@ def with_own_entries(graph: Graph, sides: Sides) -> tuple[Graph, Sides]:
         versions |= {node: [substitute(node, twins)] for node in nodes}
         graph = graph.with_nodes([each for node in graph.nodes for each in versions.get(node, [node])]).pruned()
         owned.append(side.union(twins.values()))
-    assign_names(graph)
     return graph, Sides(owned[0], owned[1], sides.least_work)
 
 

@@ -94,6 +94,7 @@ class Board:
                 graph, place(graph, self.dla), standalone=options.standalone, least_work=self._least_work
             )
             graph, sides = with_own_entries(graph, found) if found else (graph, sides)
+            assign_names(graph)
         cut = Cut(graph, graph, (), ())
         if self.dla and options.dla_io:
             cut = cut_edges(graph, self.dla, outside := set(filter(sides.is_outside, graph.nodes)))

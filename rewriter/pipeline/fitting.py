@@ -7,7 +7,7 @@ from operators.ir import Graph, Hold, Node
 from rewriter.deploy.chain import part_graphs
 from rewriter.deploy.dla_io import Cut
 from rewriter.deploy.min_cut import byte_size
-from rewriter.deploy.split import Sides, find_sides, learned_macs
+from rewriter.deploy.split import Sides, find_sides, learned_macs, with_own_entries
 from rewriter.deploy.state import State, storages, stored
 from rewriter.driver.entry import entry_for
 from rewriter.driver.holds import with_holds
@@ -84,28 +84,29 @@ class Fitter:
 
     def _for_split(self, graph: Graph, outcome: Outcome) -> tuple[Outcome, Sides]:
         """The rewrite in which the head and the tail are the model's own nodes, unless the core loses by it."""
-        standalone = self.options.standalone
-        if not (sides := find_sides(outcome.graph, place(outcome.graph, self.target), standalone=standalone)):
+        if not (sides := self._sides(outcome.graph)):
             return outcome, Sides()
-        inside = {_source(node) for node in outcome.graph.nodes if not sides.is_outside(node)}
-        outside = set(map(_source, outcome.graph.nodes)) - inside
-        held = {
-            member: member.hold or APART
-            for node in recognise(graph, self.policy).nodes
-            for labels in [{node.label, *(member.label for member in node.members)}]
-            if labels & outside and not labels & inside
-            for member in node.members or (node,)
-        }
-        again = self.rewritten(with_holds(graph, held))
-        placement = place(again.graph, self.target)
-        other = find_sides(again.graph, placement, standalone=standalone, least_work=sides.least_work)
-        if not other:
-            return outcome, sides
-        (work, crossing), (other_work, other_crossing) = _core(outcome.graph, sides), _core(again.graph, other)
-        if other_work < min(work, sides.least_work) or other_crossing > crossing:
-            return outcome, sides
-        # Why the first rewrite left a node on the GPU says more than that it is held now.
-        return replace(again, declined=again.declined | outcome.declined), other
+        work, crossing = _core(outcome.graph, sides)
+        steps, made = recognise(graph, self.policy).nodes, set(map(_source, outcome.graph.nodes))
+        # The head decides the layouts in the core, so it may have to stay rewritten.
+        for apart in filter(None, dict.fromkeys((sides.head | sides.tail, sides.tail))):
+            inside = {_source(node) for node in outcome.graph.nodes if node.writes[0] not in apart}
+            held = (node for node in steps if _labels(node) & made and not _labels(node) & inside)
+            holds = {member: member.hold or APART for node in held for member in node.members or (node,)}
+            again = self.rewritten(with_holds(graph, holds))
+            if other := self._sides(again.graph, sides.least_work):
+                other_work, other_crossing = _core(again.graph, other)
+                if other_work >= min(work, sides.least_work) and other_crossing <= crossing:
+                    # Why the first rewrite left a node on the GPU says more than that it is held now.
+                    return replace(again, declined=again.declined | outcome.declined), other
+        return outcome, sides
+
+    def _sides(self, graph: Graph, least_work: float = 0) -> Sides | None:
+        return find_sides(graph, place(graph, self.target), standalone=self.options.standalone, least_work=least_work)
+
+
+def _labels(node: Node) -> set[str]:
+    return {node.label, *(member.label for member in node.members)}
 
 
 def _source(node: Node) -> str:
@@ -114,5 +115,5 @@ def _source(node: Node) -> str:
 
 def _core(graph: Graph, sides: Sides) -> tuple[int, int]:
     """Its work, and the bytes at its ends."""
-    core = part_graphs(graph, sides)["core"]
+    core = part_graphs(*with_own_entries(graph, sides))["core"]
     return sum(map(learned_macs, core.nodes)), sum(map(byte_size, (*core.inputs, *core.outputs)))

@@ -7,9 +7,11 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
+from operators.ir.kinds import RANDOM
 from rewriter.deploy.chain import Chain, Role
 from rewriter.int8.judge import before_selection
 from rewriter.model.file import ModelFile
+from rewriter.model.protos import all_nodes
 from rewriter.pipeline.finished import Finished
 from rewriter.pipeline.plan import Plan
 from rewriter.results.verification import Comparison
@@ -66,7 +68,8 @@ def _chain_fault(pair: Pair, samples: Samples, whole: ModelFile, done: Finished)
         return f"one does not run: {error}"
     # Within one model, the CPU does not round between float16 layers.
     ends = (value.type.tensor_type.elem_type for file in files.values() for value in file.proto.graph.output)
-    is_exact = TensorProto.FLOAT16 not in ends
+    is_random = any(node.op_type in RANDOM for node in all_nodes(whole.proto.graph.node))
+    is_exact = TensorProto.FLOAT16 not in ends and not is_random
     for name, values in want.items():
         if name not in got or got[name].dtype != values.dtype:
             return f"output {name!r} is missing or of another type"

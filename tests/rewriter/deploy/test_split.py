@@ -149,3 +149,8 @@ def test_parts_that_do_not_join_fail(monkeypatch):
 def test_a_model_with_nothing_for_dla():
     with pytest.raises(CheckError, match="no layer is expected"):
         rewrite(model("(float[4] x) => (float[4] y) { y = Asinh(x) }"), split=True)
+
+
+def test_noise_in_the_tail_is_no_fault_of_the_chain():
+    text = f"(float[1,8,16,16] x) => (float[1,5,16,16] y) {{ {BODY}  n = RandomNormalLike(head)  y = Mul(head, n) }}"
+    assert rewrite(model(text, **WEIGHTS), split=True).split.tail.ops == {"RandomNormalLike": 1, "Mul": 1}
