@@ -14,7 +14,7 @@ def cheapest_to_shed(
     movable: Iterable[Node],
     links: Iterable[tuple[Tensor, Node | None, list[Node]]],
     outside: set[Node],
-    price: Mapping[Node, float],
+    price: Mapping[Node, int],
     *,
     before: bool,
 ) -> set[Node]:

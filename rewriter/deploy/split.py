@@ -1,5 +1,6 @@
 """--split: finds the core of a rewritten graph, which is one loadable, and the head and the tail around it."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -154,7 +155,9 @@ class _Flow:
         )
         rate = _CHEAPEST_WORK * max(crossing, 1) / max(spare, 1)
         while True:
-            price = {node: rate * weigh(node) + _LAYER_BYTES * (node.op not in EDGE_MOVES) for node in movable}
+            price = {
+                node: math.ceil(rate * weigh(node)) + _LAYER_BYTES * (node.op not in EDGE_MOVES) for node in movable
+            }
             shed = cheapest_to_shed(movable, self.links, outside, price, before=before)
             if sum(map(weigh, shed)) <= spare:
                 return shed

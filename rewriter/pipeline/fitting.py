@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from operators.base.builder import OPSET
 from operators.ir import Graph, Hold, Node
 from rewriter.deploy.chain import part_graphs
 from rewriter.deploy.dla_io import Cut
@@ -14,6 +15,7 @@ from rewriter.driver.holds import with_holds
 from rewriter.driver.plan import cost
 from rewriter.driver.policy import Outcome, Policy
 from rewriter.driver.recognise import recognise
+from rewriter.model.opsets import settle
 from rewriter.options import Options
 from rewriter.results.deployment import StatePair
 from rewriter.targets.dla import DlaTarget
@@ -86,23 +88,54 @@ class Fitter:
         """The rewrite in which the head and the tail are the model's own nodes, unless the core loses by it."""
         if not (sides := self._sides(outcome.graph)):
             return outcome, Sides()
-        work, crossing = _core(outcome.graph, sides)
-        steps, made = recognise(graph, self.policy).nodes, set(map(_source, outcome.graph.nodes))
+        parts = part_graphs(*with_own_entries(outcome.graph, sides))
+        work, crossing = _merits(parts["core"])
         # The head decides the layouts in the core, so it may have to stay rewritten.
-        for apart in filter(None, dict.fromkeys((sides.head | sides.tail, sides.tail))):
-            inside = {_source(node) for node in outcome.graph.nodes if node.writes[0] not in apart}
-            held = (node for node in steps if _labels(node) & made and not _labels(node) & inside)
-            holds = {member: member.hold or APART for node in held for member in node.members or (node,)}
-            again = self.rewritten(with_holds(graph, holds))
+        for kept in [["core"], ["head", "core"]][: len(parts) - 1]:
+            again = self._only(
+                graph, {_source(node) for role, part in parts.items() if role in kept for node in part.nodes}
+            )
             if other := self._sides(again.graph, sides.least_work):
-                other_work, other_crossing = _core(again.graph, other)
+                other_work, other_crossing = _merits(part_graphs(*with_own_entries(again.graph, other))["core"])
                 if other_work >= min(work, sides.least_work) and other_crossing <= crossing:
                     # Why the first rewrite left a node on the GPU says more than that it is held now.
                     return replace(again, declined=again.declined | outcome.declined), other
         return outcome, sides
 
+    def _only(self, graph: Graph, labels: set[str]) -> Outcome:
+        """Rewrites these nodes and those between them as a model of their own, so that they make no island."""
+        steps = (node for node in recognise(graph, self.policy).nodes if _labels(node) & labels)
+        labels = labels.union(*map(_labels, steps))
+        chosen = [node for node in graph.nodes if node.label in labels]
+        needed = Graph(graph.nodes, [], [y for node in chosen for y in node.writes]).pruned().nodes
+        inner = _following(needed, chosen)
+        rest = [node for node in graph.nodes if node not in inner]
+        written, read = {y for node in inner for y in node.writes}, {x for node in inner for x in node.reads}
+        wanted = {*graph.outputs, *(x for node in rest for x in node.reads)}
+        tensors = [*graph.inputs, *(y for node in graph.nodes for y in node.writes)]
+        inputs = [x for x in tensors if x in read and x not in written]
+        outputs = [y for y in tensors if y in written and y in wanted]
+        middle = self.rewritten(Graph([node for node in graph.nodes if node in inner], inputs, outputs, graph.source))
+        outer = Graph(rest, [*graph.inputs, *outputs], list(dict.fromkeys(graph.outputs + inputs)), graph.source)
+        around = self.rewritten(with_holds(outer, {node: node.hold or APART for node in rest}))
+        nodes = around.graph.nodes
+        later = _following(nodes, [node for node in nodes if not written.isdisjoint(node.reads)])
+        nodes = [*(n for n in nodes if n not in later), *middle.graph.nodes, *(n for n in nodes if n in later)]
+        joined = settle(graph.with_nodes(nodes), max((node.opset for node in nodes if not node.domain), default=OPSET))
+        return replace(middle, graph=joined, declined=around.declined | middle.declined)
+
     def _sides(self, graph: Graph, least_work: float = 0) -> Sides | None:
         return find_sides(graph, place(graph, self.target), standalone=self.options.standalone, least_work=least_work)
+
+
+def _following(nodes: Sequence[Node], first: Sequence[Node]) -> set[Node]:
+    """`first`, and those of `nodes` that depend on them."""
+    found, tensors = set(first), {y for node in first for y in node.writes}
+    for node in nodes:
+        if not tensors.isdisjoint(node.reads):
+            found.add(node)
+            tensors.update(node.writes)
+    return found
 
 
 def _labels(node: Node) -> set[str]:
@@ -113,7 +146,6 @@ def _source(node: Node) -> str:
     return node.origin.node if node.origin else node.label
 
 
-def _core(graph: Graph, sides: Sides) -> tuple[int, int]:
+def _merits(core: Graph) -> tuple[int, int]:
     """Its work, and the bytes at its ends."""
-    core = part_graphs(*with_own_entries(graph, sides))["core"]
     return sum(map(learned_macs, core.nodes)), sum(map(byte_size, (*core.inputs, *core.outputs)))
