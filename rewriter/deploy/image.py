@@ -1,6 +1,6 @@
 """Lets an image enter as `dla_hwc4`, which only a Conv reads, where a mean and a deviation come first."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from rewriter.results.deployment import StatePair
 from rewriter.targets.dla import DlaTarget
 
 
-def with_image_convs(graph: Graph, target: DlaTarget, states: Sequence[StatePair]) -> Graph:
+def with_image_convs(graph: Graph, target: DlaTarget, states: Collection[StatePair]) -> Graph:
     """A shift cannot join the padded Conv behind it, since the padding would be shifted too. So it is a Conv itself."""
     consumers, convs = graph.consumers(), dict[Node, Node]()
     for x in (x for x in graph.inputs if all(x.name != state.input for state in states)):

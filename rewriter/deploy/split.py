@@ -1,7 +1,7 @@
 """--split: finds the core of a rewritten graph, which is one loadable, and the head and the tail around it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from operators.ir import Graph, Node, Tensor
@@ -36,15 +36,18 @@ def learned_macs(node: Node) -> int:
 
 
 def find_sides(graph: Graph, placement: Placement, *, standalone: bool, least_work: float = 0) -> Sides | None:
-    """None if nothing runs on DLA. A `standalone` core also has no layer that needs GPU fallback for a Constant."""
-    unfit = {*placement.pin_by_api, *(placement.constant_layers if standalone else ())}
+    """None if DLA takes nothing. `placement` pins no islands, since a core of its own is none.
+
+    A `standalone` core also has no layer that needs GPU fallback for a Constant.
+    """
+    unfit = set(placement.constant_layers if standalone else ())
     on_dla = [node for node in placement.on("dla") if node not in unfit]
     if len(placement.loadables) == 1 and not (placement.gpu_layers or unfit):
         return Sides()
     flow = _Flow(graph, placement)
     seeds = ([node for node in loadable if node not in unfit] for loadable in placement.loadables)
     cores = [flow.grown(part, on_dla) for seed in seeds for part in flow.convex(seed, unfit)]
-    if not (core := max(cores, key=_merit, default=None)):
+    if not (core := max(cores, key=merit, default=None)):
         return None
     weigh = learned_macs if any(map(learned_macs, core)) else work.operations
     least_work = least_work or (1 - work.LITTLE) * sum(map(weigh, core))
@@ -74,7 +77,7 @@ def with_own_entries(graph: Graph, sides: Sides) -> tuple[Graph, Sides]:
     return graph, Sides(owned[0], owned[1], sides.least_work)
 
 
-def _merit(core: set[Node]) -> tuple[int, int]:
+def merit(core: Collection[Node]) -> tuple[int, int]:
     return sum(map(learned_macs, core)), sum(map(work.operations, core))
 
 

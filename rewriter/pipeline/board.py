@@ -56,7 +56,7 @@ class Board:
         self.dla = target if isinstance(target, DlaTarget) else None
         self.io_map: IoMap | None = None
         self.parts: dict[Role, Graph] = {}
-        self.states: tuple[StatePair, ...] = ()
+        self.states: dict[str, StatePair] = {}
         state.named_states(model.graph, options.states)  # so that a wrong name is refused before the work
         self._frames = None if options.deepstream is None else Frames.of(model, Preprocessing.of(options))
         self._notices: list[str] = []
@@ -90,16 +90,17 @@ class Board:
         graph = self._in_half(graph) if options.fp16 else graph
         assign_names(graph)
         if self.dla and options.split:
-            found = find_sides(
-                graph, place(graph, self.dla), standalone=options.standalone, least_work=self._least_work
-            )
+            unpinned = place(graph, self.dla, pin=False)
+            found = find_sides(graph, unpinned, standalone=options.standalone, least_work=self._least_work)
             graph, sides = with_own_entries(graph, found) if found else (graph, sides)
             assign_names(graph)
         cut = Cut(graph, graph, (), ())
         if self.dla and options.dla_io:
             cut = cut_edges(graph, self.dla, outside := set(filter(sides.is_outside, graph.nodes)))
-            graph = state.without_anchors(cut.graph, (name for pair in self.states for name in astuple(pair)), outside)
-            graph = with_image_convs(graph, self.dla, self.states) if self._takes_images else graph
+            graph = state.without_anchors(
+                cut.graph, (name for pair in self.states.values() for name in astuple(pair)), outside
+            )
+            graph = with_image_convs(graph, self.dla, self.states.values()) if self._takes_images else graph
             assign_names(graph)
         self._cut = self._cut.then(replace(cut, graph=graph))
         self.io_map = self._cut.io_map if options.dla_io or self._cut.input_moves else None
@@ -158,7 +159,9 @@ class Board:
         if placement and self.dla and options.dla_io:
             scales = int8.calibration.scales if int8 and not options.qdq else {}
             states = tuple(
-                pair for pair in self.states if {x.name for x in core.inputs + core.outputs} >= {*astuple(pair)}
+                pair
+                for pair in self.states.values()
+                if {x.name for x in core.inputs + core.outputs} >= {*astuple(pair)}
             )
             buffers = choose_buffers(core, placement, self.dla.limits, scales, states=states, images=self._takes_images)
             interface = replace(self._cut.describe(core, *buffers), states=states)
@@ -188,7 +191,7 @@ class Board:
         self, int8: Int8, model: Model, result: ModelFile, placement: Placement | None, path: PurePath | None
     ) -> Quantised:
         ends = {x.name: x for x in (*model.graph.inputs, *model.graph.outputs)}
-        tied = [(ends[pair.input], ends[pair.output]) for pair in self.states]
+        tied = [(ends[pair.input], ends[pair.output]) for pair in self.states.values()]
         cache = path and command.beside(path, ".cache")
         done = int8.quantise(model, result, placement, self._cut.io_map, twins=self._twins, tied=tied, cache_path=cache)
         self._notices += int8.notices

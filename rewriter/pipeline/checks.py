@@ -1,7 +1,7 @@
 """The checks that decide whether a run passes. They only judge, and never change the result."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple, replace
+from collections.abc import Mapping
+from dataclasses import replace
 
 from onnx import TensorProto
 
@@ -139,19 +139,13 @@ def misfit(plan: Plan, done: Finished, fallback: str) -> str:
     return ""
 
 
-def _torn_state(given: Mapping[str, str], interface: Interface, stored: Sequence[StatePair]) -> str:
-    """One that is neither a pair of the core's buffers, nor as it was and all outside."""
-    if torn := [pair.input for pair in stored if pair not in interface.states]:
-        return torn[0]
-    paired = {name for pair in stored for name in astuple(pair)}
-    moves = (
-        move
-        for move in (*interface.input_moves, *interface.output_moves)
-        if paired.isdisjoint((*move.sources, move.result))
-    )
-    others = {name for move in moves for name in (*move.sources, move.result)}
-    others |= {buffer.name for buffer in (*interface.inputs, *interface.outputs)} - paired
-    return next((x for y, x in given.items() if {y, x} & others), "")
+def _torn_state(given: Mapping[str, str], interface: Interface, stored: Mapping[str, StatePair]) -> str:
+    """One that is neither a pair of the core's buffers, nor as it was and all outside the core."""
+    moves = (*interface.input_moves, *interface.output_moves)
+    at_core = {name for move in moves for name in (*move.sources, move.result)}
+    at_core |= {buffer.name for buffer in (*interface.inputs, *interface.outputs)}
+    torn = (x for y, x in given.items() if (stored[x] not in interface.states if x in stored else {y, x} & at_core))
+    return next(torn, "")
 
 
 def judged(report: Report, strict: bool, fallback: str = "", misfit: str = "") -> Report:

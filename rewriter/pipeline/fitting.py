@@ -5,20 +5,22 @@ from dataclasses import dataclass, replace
 
 from operators.base.builder import OPSET
 from operators.ir import Graph, Hold, Node
+from operators.ir.kinds import EDGE_MOVES
 from rewriter.deploy.chain import part_graphs
 from rewriter.deploy.dla_io import Cut
 from rewriter.deploy.min_cut import byte_size
-from rewriter.deploy.split import Sides, find_sides, learned_macs, with_own_entries
+from rewriter.deploy.split import Sides, find_sides, learned_macs, merit, with_own_entries
 from rewriter.deploy.state import State, storages, stored
 from rewriter.driver.entry import entry_for
 from rewriter.driver.holds import with_holds
-from rewriter.driver.plan import cost
+from rewriter.driver.plan import ISLAND, cost
 from rewriter.driver.policy import Outcome, Policy
 from rewriter.driver.recognise import recognise
 from rewriter.model.opsets import settle
 from rewriter.options import Options
 from rewriter.results.deployment import StatePair
 from rewriter.targets.dla import DlaTarget
+from rewriter.targets.partition import GPU, partition
 from rewriter.targets.placement import place
 from rewriter.targets.timing import layers_ms
 
@@ -30,7 +32,7 @@ _LAYERS_ON_TRIAL, _FEWEST_TRIALS, _MOST_TRIALS = 10_000, 3, 24
 class Fitted:
     cut: Cut  # whose graph was rewritten
     outcome: Outcome
-    states: tuple[StatePair, ...]  # by the names that they have now
+    states: dict[str, StatePair]  # by the original's input, the names that they have now
     least_work: float  # that the core must keep
 
 
@@ -50,7 +52,7 @@ class Fitter:
         outside = {x for node in filter(sides.is_outside, outcome.graph.nodes) for x in (*node.reads, *node.writes)}
         if len(inside := [state for state in states if outside.isdisjoint(map(ends.get, state))]) < len(states):
             return self.fit(given, inside)
-        pairs = tuple(StatePair(output=ends[y].name, input=ends[x].name) for y, x in states)
+        pairs = {x.name: StatePair(output=ends[y].name, input=ends[x].name) for y, x in states}
         return Fitted(cut, outcome, pairs, sides.least_work)
 
     def _with_states(self, graph: Graph, states: Sequence[State]) -> tuple[Cut, Outcome]:
@@ -86,6 +88,9 @@ class Fitter:
 
     def _for_split(self, graph: Graph, outcome: Outcome) -> tuple[Outcome, Sides]:
         """The rewrite in which the head and the tail are the model's own nodes, unless the core loses by it."""
+        if island := self._island(graph, outcome):
+            again = self._only(graph, island)
+            outcome = replace(again, declined=again.declined | outcome.declined)
         if not (sides := self._sides(outcome.graph)):
             return outcome, Sides()
         parts = part_graphs(*with_own_entries(outcome.graph, sides))
@@ -101,6 +106,16 @@ class Fitter:
                     # Why the first rewrite left a node on the GPU says more than that it is held now.
                     return replace(again, declined=again.declined | outcome.declined), other
         return outcome, sides
+
+    def _island(self, graph: Graph, outcome: Outcome) -> set[str]:
+        """The labels of the largest part for DLA, if it was not rewritten only because it lies between GPU layers."""
+        if not (stranded := {y for y, reason in outcome.declined.items() if reason == str(ISLAND)}):
+            return set()
+        on_gpu = place(outcome.graph, self.target, pin=False).on("gpu")
+        staying = {_source(n) for n in on_gpu if n.writes[0] not in stranded and not n.is_op(*EDGE_MOVES)}
+        pieces = partition({node: GPU if node.label in staying else 1 for node in graph.nodes})
+        largest = max(pieces, key=merit, default=[])
+        return {node.label for node in largest} if any(node.writes[0] in stranded for node in largest) else set()
 
     def _only(self, graph: Graph, labels: set[str]) -> Outcome:
         """Rewrites these nodes and those between them as a model of their own, so that they make no island."""
@@ -125,7 +140,9 @@ class Fitter:
         return replace(middle, graph=joined, declined=around.declined | middle.declined)
 
     def _sides(self, graph: Graph, least_work: float = 0) -> Sides | None:
-        return find_sides(graph, place(graph, self.target), standalone=self.options.standalone, least_work=least_work)
+        return find_sides(
+            graph, place(graph, self.target, pin=False), standalone=self.options.standalone, least_work=least_work
+        )
 
 
 def _following(nodes: Sequence[Node], first: Sequence[Node]) -> set[Node]:

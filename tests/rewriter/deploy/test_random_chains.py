@@ -42,8 +42,7 @@ def test_the_parts_give_the_originals_numbers(seed):
     try:
         report = rewrite(proto, split=True, verify=False, **options)
     except CheckError as error:
-        is_island = error.report.set_device_type and not error.report.split.parts
-        assert is_island or re.search("no layer is expected|partly outside|does not read the input", str(error))
+        assert re.search("no layer is expected|partly outside|does not read the input", str(error))
         return
     shapes = {x.name: [dim.dim_value for dim in x.type.tensor_type.shape.dim] for x in proto.graph.input}
     feed = {name: rng.standard_normal(shape).astype(np.float32) for name, shape in shapes.items()}

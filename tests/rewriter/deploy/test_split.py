@@ -91,6 +91,14 @@ def test_the_larger_of_two_loadables_is_kept():
     assert 0.9 < report.after.dla_share < 0.99
 
 
+@pytest.mark.parametrize("version", ["8.5", "10.3"])
+def test_what_would_be_an_island_is_a_core(version):
+    text = """(float[1,2,4,4] x) => (float[1,2,4,4] y) {
+        a = Asinh(x)  b = Conv(a, w)  c = HardSwish(b)  d = Conv(c, w)  y = Asinh(d) }"""
+    parts = rewrite(model(text, w=(2, 2, 1, 1)), split=True, trt_version=version).split.parts
+    assert [part.ops for part in parts.values()] == [{"Asinh": 1}] * 2
+
+
 def test_it_is_suggested_only_where_it_keeps_the_work():
     text = "(float[1,8,16,16] x) => (float[1,8,16,16] y) { a = Conv(x, w)  b = Asinh(a)  y = Conv(b, w) }"
     found = [any("--split" in each for each in check(m).notices) for m in (DETECTOR, model(text, w=(8, 8, 1, 1)))]

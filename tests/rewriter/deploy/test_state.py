@@ -7,7 +7,7 @@ from helpers import model
 from model_helpers import normal
 
 from operators.base import ints
-from rewriter import InputError, rewrite
+from rewriter import CheckError, InputError, rewrite
 
 
 def lstm(batch):
@@ -28,6 +28,14 @@ MODELS = {
         start=ints(4),
         end=ints(6),
         axis=ints(2),
+    ),
+    "rows that want their features on C": model(
+        """(float[1,8,1,5] x, float[1,5,8] state) => (float[1,8,1,5] y, float[1,5,8] next) {
+        c = Conv(x, w)  r = Reshape(c, rows)  t = Transpose<perm=[0,2,1]>(r)  m = MatMul(state, v)  s = Add(t, m)
+        next = Tanh(s)  y = Relu(c) }""",
+        w=(8, 8, 1, 1),
+        v=(8, 8),
+        rows=ints(1, 8, 5),
     ),
     "image": model(
         """(float[1,3,8,8] x, float[1,4,8,8] state) => (float[1,4,8,8] y, float[1,4,8,8] next) {
@@ -77,6 +85,16 @@ def test_samples_without_a_state_are_a_stream():
     report = rewrite(MODELS["lstm"], states={"next": "state"}, int8=True, load_inputs={"x": normal(6, 1, 1, 16)})
     assert any("one stream" in notice for notice in report.notices)
     assert report.dla_io.inputs[1].scale != pytest.approx(1 / 127)  # which a state of zeros would get
+
+
+def test_split_leaves_a_state_whole_on_one_side():
+    text = """(float[1,64] x, float[1,64] state) => (float[1,64] y, float[1,64] next) {{
+        a = MatMul(x, w)  b = {}  g = Asinh(b)  next = Add(g, {})  y = Relu(next) }}"""
+    options = {"states": {"next": "state"}, "split": True}
+    report = rewrite(model(text.format("Relu(a)", "state"), w=(64, 64)), **options)
+    assert ("state" in report.split.tail.inputs, report.dla_io.states) == (True, ())
+    with pytest.raises(CheckError, match="partly outside"):
+        rewrite(model(text.format("Add(a, state)", "g"), w=(64, 64)), **options)
 
 
 def test_it_is_suggested_for_a_likely_pair_alone():

@@ -210,3 +210,13 @@ def test_probes_say_what_they_imply(cli, monkeypatch):
     monkeypatch.setenv("MOCK_SLOWNESS", "2.6")
     assert run_on_board() == 0
     assert "differs 2.60 times" in cli("kit", "compare", "the kit").out
+
+
+@needs_shell
+def test_each_part_of_a_split_model_is_a_case(cli):
+    text = "(float[1,8,4,4] x) => (float[1,8,4,4] y) { a = Asinh(x)  b = Conv(a, w)  y = Asinh(b) }"
+    onnx.save(model(text, w=(8, 8, 1, 1)), "in.onnx")
+    np.save("x.npy", normal(1, 8, 4, 4))
+    assert cli("in.onnx", "out.onnx", "--split", "--standalone", "--load-inputs", "x.npy", "--kit", "the kit").code == 0
+    assert run_on_board() == 0
+    assert "3 of 3 cases passed" in cli("kit", "compare", "the kit").out
