@@ -33,6 +33,10 @@ def bundles(graph: Graph, fixed: Collection[Tensor], *, may_add_scales: bool) ->
     return _Tracer(graph, fixed, may_add_scales).run()
 
 
+def takes_factors(node: Node) -> bool:
+    return has_fixed_weights(node) and (node.op != "ConvTranspose" or node["group"] == 1)
+
+
 class _Tracer:
     def __init__(self, graph: Graph, fixed: Collection[Tensor], may_add_scales: bool) -> None:
         self.graph, self.fixed, self.may_add_scales = graph, fixed, may_add_scales
@@ -63,7 +67,7 @@ class _Tracer:
         return Bundle(numbered, is_free[used], [pair for pair in self.gated if pair[0] in strands])
 
     def _follow(self, node: Node) -> None:
-        if has_fixed_weights(node) and (node.op != "ConvTranspose" or node["group"] == 1):
+        if takes_factors(node):
             self._start(node.outputs[0])
             return
         sources, results = self._passes(node)

@@ -11,8 +11,6 @@ from rewriter.int8.precision import tail_of
 from rewriter.int8.statistics import Distribution
 
 _PER_OCTAVE, _OCTAVES, _NARROWEST = 8, 20, 4  # a range is at least 2**-4 of the peak
-# Saturation errs to one side and on the values that say most, while rounding errors cancel in the next sum.
-_SATURATION_WEIGHT = 1
 
 
 class Choice(NamedTuple):
@@ -66,5 +64,5 @@ def best_amaxes(value: Array, weight: Array, group: Array, limits: Array) -> tup
     for k, amax in enumerate(candidates):
         saturation = squares[:, : k + 1] - 2 * amax * total[:, : k + 1] + amax**2 * count[:, : k + 1]
         rounding = np.minimum(squares[:, k + 1 :], count[:, k + 1 :] * (amax / STEPS) ** 2 / 12)
-        losses[:, k] = _SATURATION_WEIGHT * saturation.sum(1) + rounding.sum(1)
+        losses[:, k] = saturation.sum(1) + rounding.sum(1)
     return limits * candidates[losses.argmin(1)], limits**2 * losses.min(1)

@@ -1,5 +1,6 @@
 """Evens out the channels of tensors, which share one scale, by factors that the weights on both sides undo."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,13 +15,14 @@ from operators.ir.kinds import CONVS
 from rewriter.int8 import STEPS, channels, clipping
 from rewriter.int8.channels import Bundle
 from rewriter.int8.clipping import Analysis
+from rewriter.int8.derive import rectified
 from rewriter.int8.sensitivity import by_group, has_fixed_weights
-from rewriter.int8.statistics import Distribution
+from rewriter.int8.statistics import Distribution, channels_of
 
 _STRENGTHS = (0, 0.25, 0.5, 0.75, 1)  # at 1, all channels get the same peak
 _LARGEST_FACTOR = 64  # a channel that the samples hardly woke may yet wake
 _WORTHWHILE = 0.9  # of the loss without factors
-_WEIGHT_SHARE = 0.05
+_LEFT_BY_TUNING = 0.05  # of the squared error of rounded weights
 
 
 class Equalised(NamedTuple):
@@ -30,7 +32,13 @@ class Equalised(NamedTuple):
 
 
 def equalise(
-    graph: Graph, values: Mapping[Tensor, Distribution], rounded: Collection[Tensor], fixed: set[Tensor], on_dla: bool
+    graph: Graph,
+    values: Mapping[Tensor, Distribution],
+    rounded: Collection[Tensor],
+    fixed: set[Tensor],
+    *,
+    on_dla: bool,
+    tuned: bool,
 ) -> Equalised:
     """`rounded` are the tensors that INT8 will store, and `fixed` those whose values must not change."""
     analysis, consumers = clipping.analyse(graph, values), graph.consumers()
@@ -38,16 +46,49 @@ def equalise(
     factors: dict[Tensor, Array] = {}
     for bundle in channels.bundles(graph, fixed | unknown, may_add_scales=on_dla):
         stored = [x for x in bundle.strands if x in rounded and x in analysis.seen]
-        convs = [node for x in bundle.strands for node in consumers.get(x, ()) if node.is_op(*CONVS)]
         if stored:
-            chosen = _factors(bundle, stored, [node for node in convs if has_fixed_weights(node)], analysis, on_dla)
+            readers = [node for x in bundle.strands for node in consumers.get(x, ())]
+            chosen = _factors(bundle, stored, readers, analysis, _LEFT_BY_TUNING if tuned else 1)
+            chosen = chosen / _above_the_gates(bundle, chosen, stored, analysis) if on_dla else chosen
             own = {x: chosen[strands] for x, strands in bundle.strands.items() if np.any(chosen[strands] != 1)}
             factors |= own if all((values[x].peaks * own[x]).max() < FP16_MAX / _LARGEST_FACTOR for x in own) else {}
     return _applied(graph, values, factors)
 
 
+def stretches(graph: Graph, values: Mapping[Tensor, Distribution]) -> dict[Tensor, Array]:
+    """Factors for the results of Clips from 0 between weighted layers, such as a Relu6.
+
+    A channel that is stretched meets the Clip's upper end sooner, as if it had a range of its own. That changes the
+    function for values that no sample came near, so only --tune does it.
+    """
+    analysis, producers, consumers = clipping.analyse(graph, values), graph.producers(), graph.consumers()
+    found = {}
+    for x, y in rectified(graph).items():
+        layers = [producers.get(x), *consumers.get(y, ())]
+        if (
+            y in analysis.seen
+            and y not in graph.outputs
+            and producers[y].op == "Clip"
+            and all(node and channels.takes_factors(node) for node in layers)
+        ):
+            bundle = Bundle({y: np.arange(channels_of(y))}, np.ones(channels_of(y), bool))
+            ceiling = clipping.choose(analysis.seen[y], analysis.gains[y]).amax
+            found[y] = _factors(bundle, [y], consumers[y], analysis, _LEFT_BY_TUNING, ceiling)
+    return {y: factors for y, factors in found.items() if np.any(factors != 1)}
+
+
+def stretched(graph: Graph, factors: Mapping[Tensor, Array]) -> Graph:
+    both = {**factors, **{x: factors[y] for x, y in rectified(graph).items() if y in factors}}
+    return graph.with_nodes([_rescaled(node, both) for node in graph.nodes])
+
+
 def _factors(
-    bundle: Bundle, stored: Sequence[Tensor], convs: Sequence[Node], analysis: Analysis, on_dla: bool
+    bundle: Bundle,
+    stored: Sequence[Tensor],
+    readers: Sequence[Node],
+    analysis: Analysis,
+    weight_share: float,
+    ceiling: float = math.inf,
 ) -> Array:
     """For each strand. Even channels are rounded more finely, but make the next Conv's weights uneven."""
     seen, gains = analysis
@@ -56,26 +97,31 @@ def _factors(
     strand = np.concatenate([bundle.strands[x][seen[x].channel] for x in stored])
     limits = np.zeros(len(bundle.free))
     np.maximum.at(limits, strand, np.abs(value))
-    peaks, _ = clipping.best_amaxes(value, weight, strand, limits)
+    peaks = np.minimum(clipping.best_amaxes(value, weight, strand, limits)[0], ceiling)
     if not peaks.any():
         return np.ones(len(peaks))
     uneven = np.where(bundle.free, peaks.max() / np.maximum(peaks, peaks.max() / _LARGEST_FACTOR), 1)
 
-    def choice(x: Tensor, factors: Array) -> clipping.Choice:
-        own = factors[bundle.strands[x]]
-        return clipping.choose(seen[x].scaled(own), gains[x] / own**2)
+    convs = [node for node in readers if node.is_op(*CONVS) and has_fixed_weights(node)]
 
     def loss(factors: Array) -> float:
         weights = (_weight_loss(conv, factors[bundle.strands[conv.inputs[0]]], analysis) for conv in convs)
-        return sum(choice(x, factors).loss for x in stored) + _WEIGHT_SHARE * sum(weights)
+        return sum(_choice(x, factors[bundle.strands[x]], analysis).loss for x in stored) + weight_share * sum(weights)
 
     losses = [loss(uneven**strength) for strength in _STRENGTHS]
-    best = uneven ** (_STRENGTHS[int(np.argmin(losses))] if min(losses) < _WORTHWHILE * losses[0] else 0)
-    # DLA gives both operands of a product one scale, so a tensor should be no larger than its gate.
+    return np.asarray(uneven ** (_STRENGTHS[int(np.argmin(losses))] if min(losses) < _WORTHWHILE * losses[0] else 0))
+
+
+def _above_the_gates(bundle: Bundle, factors: Array, stored: Collection[Tensor], analysis: Analysis) -> float:
+    """DLA gives both operands of a product one scale, so a tensor should be as large as its gate."""
+    seen = analysis.seen
     gated = [(x, gate) for x, gate in bundle.gated if x in stored and gate in seen and seen[gate].peaks.any()]
-    if on_dla and gated and bundle.free.all():
-        best /= max(choice(x, best).amax / seen[gate].peaks.max() for x, gate in gated) or 1
-    return np.asarray(best)
+    ratios = (_choice(x, factors[bundle.strands[x]], analysis).amax / seen[gate].peaks.max() for x, gate in gated)
+    return (bundle.free.all() and max(ratios, default=0)) or 1
+
+
+def _choice(x: Tensor, factors: Array, analysis: Analysis) -> clipping.Choice:
+    return clipping.choose(analysis.seen[x].scaled(factors), analysis.gains[x] / factors**2)
 
 
 def _weight_loss(conv: Node, factors: Array, analysis: Analysis) -> float:
@@ -98,18 +144,18 @@ def _applied(graph: Graph, values: Mapping[Tensor, Distribution], factors: Mappi
     found = {renamed.get(x, x): each.scaled(factors[x]) if x in factors else each for x, each in values.items()}
     nodes = []
     for node in graph.nodes:
-        x = node.inputs[0] if node.inputs else None
-        if x and has_fixed_weights(node) and (x in factors or node.outputs[0] in factors):
-            node = _rescaled(node, factors.get(x, np.ones(1)), factors.get(node.outputs[0], np.ones(1)))
-        elif x and node.is_op("Sigmoid") and x in factors:
+        if node.is_op("Sigmoid") and (x := node.inputs[0]) in factors:
             nodes.append(undoing := _undoing(node, renamed[x], factors[x]))
             found[undoing.outputs[0]], node = values[x], replace(node, inputs=undoing.outputs)
-        nodes.append(substitute(node, renamed))
+        nodes.append(substitute(_rescaled(node, factors), renamed))
     return Equalised(graph.with_nodes(nodes), found, len(factors))
 
 
-def _rescaled(node: Node, before: Array, after: Array) -> Node:
-    """The layer for an operand that is multiplied by `before`, and a result that is to be by `after`."""
+def _rescaled(node: Node, factors: Mapping[Tensor, Array]) -> Node:
+    """A weighted layer that undoes its operand's factors, and applies its result's."""
+    if not (has_fixed_weights(node) and (node.inputs[0] in factors or node.outputs[0] in factors)):
+        return node
+    before, after = (factors.get(x, np.ones(1)) for x in (node.inputs[0], node.outputs[0]))
     if node.op == "BatchNormalization":
         scale, shift = scale_and_shift(node)
         constants = _constants(node, *_scale_layer(scale / before * after, shift * after))

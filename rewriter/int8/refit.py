@@ -12,9 +12,8 @@ _POSITIONS = 1024  # of one sample's map that enter the fit
 _ROWS_AT_ONCE = 2048
 _WIDEST_BLOCK = 4608  # weights of one output channel that are fitted together; memory grows with its square
 _COLUMNS_AT_ONCE = 64
-_EVEN = 1
-_ROUNDING_PRIOR = 0.1
-_PRIOR = 2  # observations for each weight that speak for its old value
+# Made-up observations for each weight: those that speak for its old value, and for rounding it to the nearest.
+_PRIOR, _ROUNDING_PRIOR = 4, 0.2
 _DAMPING = 1e-4
 
 
@@ -58,7 +57,7 @@ class Fit:
         diagonal = np.einsum("...ii->...i", gram)  # a view
         typical = diagonal.mean(-1, keepdims=True)
         variances = np.abs(diagonal)
-        prior = (variances + _EVEN * np.abs(typical)) * self.depth / self.rows
+        prior = (variances + np.abs(typical)) * self.depth / self.rows
         least = variances * (1 + _DAMPING) + np.where(typical > 0, _DAMPING * typical, 1)
         diagonal[...] = least + _PRIOR * prior
         # Each block would explain all of the residual, so each takes its share.

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cached_property
 
 from operators.ir import Node, Tensor
 from operators.ir.graph import FLOATS
-from rewriter.int8 import emulate, explicit, tune
+from rewriter.int8 import emulate, explicit
 from rewriter.int8.calibrate import Scales
 from rewriter.model.export import to_proto
 from rewriter.model.file import Model, ModelFile
+from rewriter.results.int8 import LayerError
 from rewriter.runtime.feeds import Feed
 
 
@@ -21,6 +22,10 @@ class Scheme:
     scales: Scales
     qdq: bool
     tuned: int = 0
+
+    @property
+    def in_half(self) -> int:
+        return sum(len(kept.tensors) for kept in self.scales.fp16)
 
     def is_narrow(self, node: Node) -> bool:
         tensors = (x for x in (*node.reads, *node.writes) if x.dtype in FLOATS and not x.is_constant)
@@ -56,6 +61,6 @@ class Scheme:
         layers = names.intersection(node.outputs[0].name for node in self.narrow) if weights else set()
         return emulate.in_int8(file, {name: self.steps[name] for name in names & self.steps.keys()}, layers, half=False)
 
-    def tuned_on(self, feeds: Sequence[Feed], measured: set[Tensor]) -> Scheme:
-        model, changed = tune.tune(self.model, feeds, self.rounded, self.steps, self.narrow, measured)
-        return replace(self, model=model, tuned=changed)
+    def worst_layers(self, feed: Feed) -> tuple[LayerError, ...]:
+        file = to_proto(self.model)
+        return emulate.worst_layers(self.model.graph, self.steps, file, self.rounded(file), feed)

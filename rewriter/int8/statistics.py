@@ -28,9 +28,8 @@ _TOPS = np.arange(1 << (32 - _DROPPED_BITS))
 _BINS = (np.clip(_TOPS % 1024 - _FIRST, 0, _MAGNITUDES - 1) + _TOPS // 1024 * _MAGNITUDES).astype(np.int32)
 _MIDDLES = (((np.arange(_MAGNITUDES) + _FIRST) * 2 + 1) << (_DROPPED_BITS - 1)).astype(np.uint32).view(np.float32)
 _MIDDLES[0] = 0
-_HEADROOM = 1.2
-_DOUBT = 0.75
-_UNSEEN_COUNT = 4
+_HEADROOM, _UNSEEN_COUNT = 1.2, 4  # how far above its peak a channel may yet go, and in how many values
+_DOUBT = 0.75  # how much a channel that only one sample woke is taken to be like the largest
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +49,7 @@ class Distribution:
         return np.asarray(np.abs(self.extremes).max(0))
 
     def with_the_unseen(self) -> Distribution:
-        """With one more observation for each channel: the peak that another sample may bring.
+        """With one more point for each channel: the peak that another sample may bring.
 
         The fewer samples came near a channel's peak, the less that says, and the more the other channels' do.
         """

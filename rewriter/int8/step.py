@@ -1,31 +1,33 @@
 """The steps of --int8: gather the given scales, prepare the rewritten graph, and quantise the result."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
-from operators.ir import Graph, Node, Tensor
-from operators.ir.fp16 import FP16_MAX
+from operators.ir import Array, Graph, Tensor
 from rewriter.deploy.moves import IoMap
 from rewriter.errors import InputError
-from rewriter.int8 import cache, clipping, emulate, explicit, mixed, precision, statistics
+from rewriter.int8 import clipping, equalise, explicit, mixed, precision, statistics
 from rewriter.int8.averages import averages_as_convs
-from rewriter.int8.calibrate import UNBOUNDED, Constraints, calibrate
-from rewriter.int8.equalise import equalise
+from rewriter.int8.calibrate import Constraints
+from rewriter.int8.equalise import Equalised
 from rewriter.int8.given import Given
-from rewriter.int8.judge import REMEMBERED, Judge, before_selection
+from rewriter.int8.judge import Judge, before_selection
+from rewriter.int8.quantiser import Quantiser
 from rewriter.int8.scheme import Scheme
+from rewriter.int8.statistics import Distribution
 from rewriter.int8.values import activations
 from rewriter.model.export import to_proto
 from rewriter.model.file import Model, ModelFile
+from rewriter.model.names import assign_names
 from rewriter.options import Options
 from rewriter.progress import progress
-from rewriter.results.int8 import Calibration, Emulation, OutputError
+from rewriter.results.int8 import Calibration, Emulation
 from rewriter.runtime.backend import RunError
 from rewriter.runtime.feeds import Feed
 from rewriter.runtime.ranges import observe
 from rewriter.runtime.samples import evenly, mapped, picked, spread
-from rewriter.targets import work
 from rewriter.targets.chips import CHIPS
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.engine_spec import STRONGLY_TYPED_SINCE
@@ -36,8 +38,7 @@ from rewriter.targets.version import Version
 _ONE_IN, _FEWEST_ASIDE, _MOST_ASIDE = 5, 2, 64
 _TRIAL_SAMPLES = 16
 _CLEARLY_BETTER, _NO_WORSE = 0.9, 1.2  # of the squared error
-_TRIALS, _TUNED_TRIALS = 10, 2
-_BY_HAND, _FOR_THE_LIMIT = "--keep-fp16 names their layers", "they buy the most accuracy for --max-error"
+_BY_HAND = "--keep-fp16 names their layers"
 _FLOAT16_QDQ_SINCE = Version(10)
 
 
@@ -74,6 +75,7 @@ class Int8:
         self.aside = picked(feeds, aside)
         self._ranges: dict[Tensor, tuple[float, float]] = {}
         self._by_hand: set[Tensor] = set()
+        self._stretches: dict[Tensor, Array] = {}
         self._equalised = 0
 
     def prepare(self, model: Model) -> Graph:
@@ -85,47 +87,43 @@ class Int8:
         if not self.feeds:
             return graph
         values = statistics.gather(graph, file, self.feeds)
+        if not self.given.amaxes:  # they would be for the values as they are
+            progress("Evening out channels")
+            graph, values, self._equalised = self._evened(model, file, values)
+            if self.options.tune:
+                self._stretches = equalise.stretches(graph, values)
         self._ranges = clipping.ranges(graph, values)
-        if self.given.amaxes:  # they are for the values as they are
-            return graph
-        progress("Evening out channels")
-        plain = self._scheme(model, self._ranges)
-        placement = place(graph, self.dla) if self.dla else None
-        fixed = {*precision.kept_in_half(graph, placement), *self._by_hand}
-        fixed.update(y for node in (placement.on("gpu") if placement else ()) for y in node.writes)
-        stored = explicit.quantised_operands(graph, plain.narrow).values() if self.options.qdq else activations(graph)
-        even = equalise(graph, values, set(stored) - fixed, fixed, on_dla=bool(self.dla))
-        if not even.tensors:
-            return graph
-        ranges = clipping.ranges(even.graph, even.values)
-        to_proto(evened := model.with_graph(even.graph))  # gives the new tensors their names
-        if self._is_better(self._scheme(evened, ranges), plain, file):
-            self._ranges, self._equalised, graph = ranges, even.tensors, even.graph
         return graph
 
-    def _scheme(self, model: Model, ranges: Mapping[Tensor, tuple[float, float]]) -> Scheme:
-        placement = place(model.graph, self.dla) if self.dla else None
-        constraints = Constraints(placement, self.target.version, dict.fromkeys(self._by_hand, _BY_HAND))
-        return Scheme(model, calibrate(model.graph, constraints, {}, {}, ranges), self.options.qdq)
+    def _evened(self, model: Model, file: ModelFile, values: dict[Tensor, Distribution]) -> Equalised:
+        """With its channels evened out, if that measures better. Less in FP16 is worth a little error."""
+        graph, tune = model.graph, self.options.tune
 
-    def _is_better(self, new: Scheme, old: Scheme, file: ModelFile) -> bool:
-        """By measurement. Less in FP16 is worth a little error."""
-        try:
-            judge = Judge(file, spread(self.feeds, _TRIAL_SAMPLES), tensors=before_selection(old.model.graph, file))
-            new_loss, old_loss = (
-                judge.loss(
-                    # Tuning leaves little of the weights' error.
-                    each.rounded_at(to_proto(each.model), activations(each.model.graph), weights=False)
-                    if self.options.tune
-                    else each.emulated()
-                )
-                for each in (new, old)
-            )
-        except RunError:
-            return False
+        def quantiser(each: Graph, own: Mapping[Tensor, Distribution]) -> Quantiser:
+            constraints = self._constraints(place(each, self.dla) if self.dla else None)
+            return Quantiser(model.with_graph(each), self.target, self.options, constraints, clipping.ranges(each, own))
 
-        is_narrower = sum(len(kept.tensors) for kept in new.scales.fp16) < sum(len(k.tensors) for k in old.scales.fp16)
-        return new_loss < old_loss * (_NO_WORSE if is_narrower else _CLEARLY_BETTER)
+        def loss(scheme: Scheme) -> float:  # tuning leaves little of the weights' error
+            everything = activations(scheme.model.graph)
+            return judge.loss(scheme.rounded_at(to_proto(scheme.model), everything, weights=not tune))
+
+        plain = quantiser(graph, values)
+        old, placement = plain.scheme(), plain.constraints.placement
+        fixed = {*precision.kept_in_half(graph, placement), *self._by_hand}
+        fixed.update(y for node in (placement.on("gpu") if placement else ()) for y in node.writes)
+        stored = explicit.quantised_operands(graph, old.narrow).values() if self.options.qdq else activations(graph)
+        even = equalise.equalise(graph, values, set(stored) - fixed, fixed, on_dla=bool(self.dla), tuned=tune)
+        if even.tensors:
+            assign_names(even.graph)
+            new = quantiser(even.graph, even.values).scheme()
+            with suppress(RunError):
+                judge = Judge(file, spread(self.feeds, _TRIAL_SAMPLES), tensors=before_selection(graph, file))
+                if loss(new) < loss(old) * (_NO_WORSE if new.in_half < old.in_half else _CLEARLY_BETTER):
+                    return even
+        return Equalised(graph, values, 0)
+
+    def _constraints(self, placement: Placement | None, tied: Sequence[tuple[Tensor, Tensor]] = ()) -> Constraints:
+        return Constraints(placement, self.target.version, dict.fromkeys(self._by_hand, _BY_HAND), tied)
 
     def quantise(
         self,
@@ -146,51 +144,29 @@ class Int8:
         ranges = {twins.get(x, x): span for x, span in self._ranges.items()}
         later = {x.name: x for x in activations(graph) if x not in ranges} if feeds else {}
         ranges |= {later[name]: span for name, span in observe(file, feeds, later).items()}
-        by_hand = {twins.get(x, x): _BY_HAND for x in self._by_hand}
+        self._by_hand = {twins.get(x, x) for x in self._by_hand}
+        stretches = {twins.get(x, x): factors for x, factors in self._stretches.items()}
+        constraints = self._constraints(placement, tied)
+        quantiser = Quantiser(
+            model, self.target, options, constraints, ranges if feeds else None, kept, moved, feeds, stretches
+        )
 
-        def untuned(in_half: Iterable[Tensor] = ()) -> Scheme:
-            reasons = dict.fromkeys(in_half, _FOR_THE_LIMIT) | by_hand
-            constraints = Constraints(placement, self.target.version, reasons, tied)
-            return Scheme(model, calibrate(graph, constraints, kept, moved, ranges if feeds else None), options.qdq)
-
-        def finished(scheme: Scheme) -> Scheme:
-            finite = {x for x, (low, high) in ranges.items() if max(-low, high) <= FP16_MAX}
-            return scheme.tuned_on(feeds, finite) if options.tune else scheme
-
-        first = untuned()
-        if not first.scales.values and (lost := next((k for k in first.scales.fp16 if k.reason == UNBOUNDED), None)):
-            raise InputError(f"--int8 found no scale: {lost.tensors[0]!r} is not finite in FP16. Check --load-inputs.")
-        scheme, emulation = finished(first), None
-        if options.verify or options.max_error:
-            try:
-                judge = self._judge(graph, file, io_map, samples)
-                outputs = judge.errors(scheme.emulated())
-                if options.max_error and _worst(outputs) > options.max_error:
-                    steps = self._steps(first, file, placement, spread(feeds, REMEMBERED))
-
-                    def attempt(count: int) -> tuple[tuple[Scheme, tuple[OutputError, ...]], float]:
-                        trial = finished(untuned(x for step in steps[:count] for x in step.tensors))
-                        errors = judge.errors(trial.emulated())
-                        return (trial, errors), _worst(errors)
-
-                    start, trials = ((scheme, outputs), _worst(outputs)), _TUNED_TRIALS if options.tune else _TRIALS
-                    scheme, outputs = mixed.fewest(steps, options.max_error, start, attempt, trials)
-                rounded = scheme.rounded(to_proto(scheme.model))
-                layers = emulate.worst_layers(graph, scheme.steps, file, rounded, io_map.map_feed(samples[0]))
+        scheme, emulation = quantiser.tuned(quantiser.usable_scheme()), None
+        try:
+            if options.verify or options.max_error:
+                scheme, outputs = quantiser.within_the_limit(scheme, self._judge(graph, file, io_map, samples))
                 emulation = Emulation(
                     samples=len(samples),
                     real_inputs=bool(feeds),
                     held_out=bool(self.aside),
                     outputs=outputs,
-                    worst_layers=layers,
+                    worst_layers=scheme.worst_layers(io_map.map_feed(samples[0])),
                 )
-            except RunError as error:
-                if options.max_error:
-                    raise InputError(
-                        f"--max-error needs a model that runs on the CPU ({error}): use --keep-fp16."
-                    ) from error
-                self.notices.append(f"INT8 was not emulated, since the model does not run on the CPU: {error}")
-        calibration = replace(self._described(scheme, graph, placement, cache_path), emulation=emulation)
+        except RunError as error:
+            if options.max_error:
+                raise InputError(f"--max-error needs a model that the CPU runs ({error}): use --keep-fp16.") from error
+            self.notices.append(f"INT8 was not emulated, since the model does not run on the CPU: {error}")
+        calibration = replace(quantiser.described(scheme, cache_path), emulation=emulation, equalised=self._equalised)
         written = scheme.written() if scheme.tuned or scheme.qdq else file
         return Quantised(written, scheme.emulated() if options.save_emulation else written, calibration)
 
@@ -199,54 +175,6 @@ class Int8:
         if tensors := before_selection(graph, file):
             return Judge(file, mapped(samples, io_map.map_feed), tensors=tensors)
         return Judge(self.given.reference, samples, io_map=io_map, source=self.given.quantised)
-
-    def _steps(
-        self, scheme: Scheme, file: ModelFile, placement: Placement | None, feeds: Sequence[Feed]
-    ) -> list[mixed.Step]:
-        graph = scheme.model.graph
-        judge = Judge(file, feeds, tensors=before_selection(graph, file))
-        costs: dict[Node, float] = {node: work.macs(node) for node in graph.nodes}
-        if placement and self.dla:
-            costs = {
-                node: ms.fp16 - ms.int8 for node, ms in precision.timed(graph, placement, self.dla, ()).layers.items()
-            }
-        scaled = dict.fromkeys(x for x in activations(graph) if x.name in scheme.scales.values)
-        return mixed.ranked(graph, scaled, costs, lambda unit: judge.loss(scheme.rounded_at(file, unit, weights=True)))
-
-    def _described(
-        self, scheme: Scheme, graph: Graph, placement: Placement | None, path: PurePath | None
-    ) -> Calibration:
-        scales, options = scheme.scales, self.options
-        layers = placement.on("dla") if placement else explicit.weighted_layers(graph)
-        in_half = sum(work.operations(node) for node in layers if not scheme.is_narrow(node))
-        fp16_ms = None
-        if placement and self.dla:
-            wide = {x for x in activations(graph) if x.name not in scales.values}
-            mixed_ms, narrow_ms = (
-                precision.timed(graph, placement, self.dla, each).estimate.int8 for each in (wide, ())
-            )
-            fp16_ms = mixed_ms - narrow_ms
-        return Calibration(
-            cache=str(path) if path and not scheme.qdq else None,
-            text="" if scheme.qdq else cache.render(scales.values, self.target.version),
-            scales=scales.values,
-            sources=scales.sources,
-            widened=scales.widened,
-            fp16=scales.fp16,
-            emulation=None,
-            samples=len(self.feeds),
-            equalised=self._equalised,
-            tuned=scheme.tuned,
-            qdq=scheme.qdq,
-            fp16_share=in_half / max(sum(map(work.operations, layers)), 1),
-            fp16_ms=fp16_ms,
-            max_error=options.max_error,
-            saved_emulation=None if options.save_emulation is None else str(options.save_emulation),
-        )
-
-
-def _worst(outputs: Iterable[OutputError]) -> float:
-    return max((output.error for output in outputs), default=0)
 
 
 def _require_usable(target: Target, options: Options, has_samples: bool) -> None:

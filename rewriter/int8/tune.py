@@ -1,7 +1,7 @@
 """--tune: layer by layer, each Conv is refitted to give the float model's result from its rounded operand."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -13,25 +13,16 @@ from operators.ir.kinds import CONVS
 from rewriter.int8 import STEPS, emulate
 from rewriter.int8.derive import is_learned
 from rewriter.int8.refit import Fit
+from rewriter.int8.scheme import Scheme
 from rewriter.int8.sensitivity import has_fixed_weights
 from rewriter.int8.stream import Stream
-from rewriter.model.file import Model, ModelFile
 from rewriter.progress import progress
 from rewriter.runtime.feeds import Feed
 
-TUNED_KEY = "onnx-rewrite.tuned"
 
-
-def tune(
-    model: Model,
-    feeds: Sequence[Feed],
-    emulated: Callable[[ModelFile], ModelFile],
-    scales: Mapping[str, float],
-    narrow: Collection[Node],
-    measured: set[Tensor],
-) -> tuple[Model, int]:
-    """The model, and how many layers changed. `narrow` are the layers in INT8, and `measured` the finite tensors."""
-    graph = model.graph
+def tune(scheme: Scheme, feeds: Sequence[Feed], measured: set[Tensor]) -> Graph:
+    """`measured` are the tensors that the CPU computes, and that are finite."""
+    model, graph = scheme.model, scheme.model.graph
     uses = Counter(x for node in graph.nodes for x in node.reads)
     convs = [node for node in graph.nodes if _can_refit(node, uses) and measured.issuperset(node.outputs)]
     nodes = Graph(graph.nodes, graph.inputs, [conv.outputs[0] for conv in convs]).pruned().nodes
@@ -39,7 +30,7 @@ def tune(
     consumers, tuned, done = graph.consumers(), dict[Node, Node](), 0
     with (
         closing(Stream(model, feeds, emulate.widened)) as exact,
-        closing(Stream(model, feeds, emulated)) as rounded,
+        closing(Stream(model, feeds, scheme.rounded)) as rounded,
     ):
         for number, conv in enumerate(convs):
             progress("Tuning", number / len(convs))
@@ -51,14 +42,12 @@ def tune(
             fit, targets = Fit(conv), exact.read(y)
             if skip and skip in rounded:  # the sum is what counts, so the Conv also makes up for the other term
                 targets = (t + a - b for t, a, b in zip(targets, exact.read(skip), rounded.read(skip), strict=True))
-            for operand, target in zip(_stored(rounded.read(x), scales.get(x.name)), targets, strict=True):
+            for operand, target in zip(_stored(rounded.read(x), scheme.steps.get(x.name)), targets, strict=True):
                 fit.add(operand, target)
-            if refitted := _refitted(conv, fit, conv in narrow):
+            if refitted := _refitted(conv, fit, conv in scheme.narrow):
                 tuned[conv] = refitted
             done = index
-    model = model.with_graph(graph.with_nodes([tuned.get(node, node) for node in graph.nodes]))
-    note = f"The weights of {len(tuned)} layers were changed to suit INT8, on {len(feeds)} samples."
-    return model.with_metadata(TUNED_KEY, note) if tuned else model, len(tuned)
+    return graph.with_nodes([tuned.get(node, node) for node in graph.nodes])
 
 
 def _can_refit(node: Node, uses: Mapping[Tensor, int]) -> bool:

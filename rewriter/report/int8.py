@@ -31,7 +31,9 @@ def _scales(calibration: Calibration) -> str:
     if calibration.equalised:
         said.append(f"Evened out the channels of {counted(calibration.equalised, 'tensor')}.")
     if calibration.tuned:
-        said.append(f"--tune changed the weights of {counted(calibration.tuned, 'layer')}, after verification.")
+        said.append(
+            f"--tune changed the weights of {counted(calibration.tuned, 'layer')}, which the comparison leaves out."
+        )
     if calibration.saved_emulation:
         said.append(f"The emulated model is {calibration.saved_emulation}.")
     return " ".join(said)
