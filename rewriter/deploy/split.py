@@ -53,7 +53,7 @@ def find_sides(graph: Graph, placement: Placement, *, standalone: bool, least_wo
     least_work = least_work or (1 - work.LITTLE) * sum(map(weigh, core))
     for before in (False, True):
         core -= flow.worth_shedding(core, weigh, sum(map(weigh, core)) - least_work, before=before)
-    if not (core := flow.without_doubtful_ends(core)):
+    if not any(merit(core := flow.without_doubtful_ends(core))):
         return None
     head, tail = (frozenset(node.writes[0] for node in side) for side in flow.around(core))
     return Sides(head, tail, least_work)
@@ -78,7 +78,7 @@ def with_own_entries(graph: Graph, sides: Sides) -> tuple[Graph, Sides]:
 
 
 def merit(core: Collection[Node]) -> tuple[int, int]:
-    return sum(map(learned_macs, core)), sum(map(work.operations, core))
+    return sum(map(learned_macs, core)), sum(work.operations(node) for node in core if not node.is_op(*EDGE_MOVES))
 
 
 class _Flow:

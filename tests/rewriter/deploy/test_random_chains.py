@@ -42,7 +42,7 @@ def test_the_parts_give_the_originals_numbers(seed):
     try:
         report = rewrite(proto, split=True, verify=False, **options)
     except CheckError as error:
-        assert re.search("no layer is expected|partly outside|does not read the input", str(error))
+        assert re.search("no layer is expected|no part that|partly outside|does not read the input", str(error))
         return
     shapes = {x.name: [dim.dim_value for dim in x.type.tensor_type.shape.dim] for x in proto.graph.input}
     feed = {name: rng.standard_normal(shape).astype(np.float32) for name, shape in shapes.items()}
