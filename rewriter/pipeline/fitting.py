@@ -90,7 +90,8 @@ class Fitter:
         """The rewrite in which the head and the tail are the model's own nodes, unless the core loses by it."""
         if island := self._island(graph, outcome):
             again = self._only(graph, island)
-            outcome = replace(again, declined=again.declined | outcome.declined)
+            again = replace(again, declined=again.declined | outcome.declined)
+            outcome = max(outcome, again, key=self._core_merit)
         if not (sides := self._sides(outcome.graph)):
             return outcome, Sides()
         parts = part_graphs(*with_own_entries(outcome.graph, sides))
@@ -138,6 +139,11 @@ class Fitter:
         nodes = [*(n for n in nodes if n not in later), *middle.graph.nodes, *(n for n in nodes if n in later)]
         joined = settle(graph.with_nodes(nodes), max((node.opset for node in nodes if not node.domain), default=OPSET))
         return replace(middle, graph=joined, declined=around.declined | middle.declined)
+
+    def _core_merit(self, outcome: Outcome) -> tuple[int, int]:
+        if (sides := self._sides(outcome.graph)) is None:
+            return 0, 0
+        return merit([node for node in outcome.graph.nodes if not sides.is_outside(node)])
 
     def _sides(self, graph: Graph, least_work: float = 0) -> Sides | None:
         return find_sides(

@@ -35,7 +35,7 @@ def of_next_steps(original: Graph, after: Assessment, options: Options) -> Itera
     if after.placement and after.placement.gpu_layers and not (options.split or options.standalone):
         sizes = [sum(map(work.operations, loadable)) for loadable in after.placement.loadables]
         if sizes and max(sizes) >= (1 - work.LITTLE) * sum(sizes):
-            yield "The GPU layers all lie before or after the DLA part: --split writes them to files of their own."
+            yield "--split would cut the GPU's layers off, into files of their own."
 
 
 def of_ranges(observed: Collection[str], rewrites: Sequence[Rewrite], registry: Registry) -> Iterator[str]:
