@@ -20,8 +20,9 @@ from operators.registry import Registry
 from rewriter.errors import InputError
 from rewriter.model.file import ModelFile
 from rewriter.model.names import UniqueNames
+from rewriter.model.prepare import objection
 from rewriter.model.protos import all_nodes
-from rewriter.model.unfolded import inferred, objection, unfolded
+from rewriter.model.unfolded import inferred, unfolded
 from rewriter.runtime import probe
 from rewriter.runtime.feeds import InputShapes
 

@@ -1,7 +1,7 @@
 """Gives each tensor of a rewritten model a scale, or a reason to have none."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,7 @@ class Constraints:
     version: Version
     in_half: Mapping[Tensor, str]  # the tensors that are to have no scale, and why
     tied: Sequence[tuple[Tensor, Tensor]] = ()  # those that are to have the same
+    outside: Collection[Tensor] = ()  # those of a head or a tail, which are built without scales
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def calibrate(
 
     `seen` has the ranges that were chosen on samples, if there are any.
     """
-    tensors = activations(graph)
+    tensors = [x for x in activations(graph) if x not in constraints.outside]
     for node in graph.nodes:  # layers that a rewrite made last have no bounds yet
         bounds.propagate(node)
     fused = _fused(graph, given)

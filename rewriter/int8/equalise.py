@@ -1,6 +1,5 @@
 """Evens out the channels of tensors, which share one scale, by factors that the weights on both sides undo."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,9 +14,8 @@ from operators.ir.kinds import CONVS
 from rewriter.int8 import STEPS, channels, clipping
 from rewriter.int8.channels import Bundle
 from rewriter.int8.clipping import Analysis
-from rewriter.int8.derive import rectified
 from rewriter.int8.sensitivity import by_group, has_fixed_weights
-from rewriter.int8.statistics import Distribution, channels_of
+from rewriter.int8.statistics import Distribution
 
 _STRENGTHS = (0, 0.25, 0.5, 0.75, 1)  # at 1, all channels get the same peak
 _LARGEST_FACTOR = 64  # a channel that the samples hardly woke may yet wake
@@ -55,40 +53,8 @@ def equalise(
     return _applied(graph, values, factors)
 
 
-def stretches(graph: Graph, values: Mapping[Tensor, Distribution]) -> dict[Tensor, Array]:
-    """Factors for the results of Clips from 0 between weighted layers, such as a Relu6.
-
-    A channel that is stretched meets the Clip's upper end sooner, as if it had a range of its own. That changes the
-    function for values that no sample came near, so only --tune does it.
-    """
-    analysis, producers, consumers = clipping.analyse(graph, values), graph.producers(), graph.consumers()
-    found = {}
-    for x, y in rectified(graph).items():
-        layers = [producers.get(x), *consumers.get(y, ())]
-        if (
-            y in analysis.seen
-            and y not in graph.outputs
-            and producers[y].op == "Clip"
-            and all(node and channels.takes_factors(node) for node in layers)
-        ):
-            bundle = Bundle({y: np.arange(channels_of(y))}, np.ones(channels_of(y), bool))
-            ceiling = clipping.choose(analysis.seen[y], analysis.gains[y]).amax
-            found[y] = _factors(bundle, [y], consumers[y], analysis, _LEFT_BY_TUNING, ceiling)
-    return {y: factors for y, factors in found.items() if np.any(factors != 1)}
-
-
-def stretched(graph: Graph, factors: Mapping[Tensor, Array]) -> Graph:
-    both = {**factors, **{x: factors[y] for x, y in rectified(graph).items() if y in factors}}
-    return graph.with_nodes([_rescaled(node, both) for node in graph.nodes])
-
-
 def _factors(
-    bundle: Bundle,
-    stored: Sequence[Tensor],
-    readers: Sequence[Node],
-    analysis: Analysis,
-    weight_share: float,
-    ceiling: float = math.inf,
+    bundle: Bundle, stored: Sequence[Tensor], readers: Sequence[Node], analysis: Analysis, weight_share: float
 ) -> Array:
     """For each strand. Even channels are rounded more finely, but make the next Conv's weights uneven."""
     seen, gains = analysis
@@ -97,7 +63,7 @@ def _factors(
     strand = np.concatenate([bundle.strands[x][seen[x].channel] for x in stored])
     limits = np.zeros(len(bundle.free))
     np.maximum.at(limits, strand, np.abs(value))
-    peaks = np.minimum(clipping.best_amaxes(value, weight, strand, limits)[0], ceiling)
+    peaks = clipping.best_amaxes(value, weight, strand, limits)[0]
     if not peaks.any():
         return np.ones(len(peaks))
     uneven = np.where(bundle.free, peaks.max() / np.maximum(peaks, peaks.max() / _LARGEST_FACTOR), 1)

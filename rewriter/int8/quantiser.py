@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 
-from operators.ir import Array, Node, Tensor
+from operators.ir import Node, Tensor
 from operators.ir.fp16 import FP16_MAX
 from rewriter.errors import InputError
-from rewriter.int8 import cache, equalise, explicit, mixed, precision
+from rewriter.int8 import cache, explicit, mixed, precision
 from rewriter.int8.calibrate import UNBOUNDED, Constraints, calibrate
 from rewriter.int8.judge import REMEMBERED, Judge, before_selection
 from rewriter.int8.scheme import Scheme
@@ -41,7 +41,6 @@ class Quantiser:
     given: Mapping[Tensor, float] = field(default_factory=dict)
     moved: Mapping[Tensor, float] = field(default_factory=dict)
     feeds: Sequence[Feed] = ()
-    stretches: Mapping[Tensor, Array] = field(default_factory=dict)
 
     def scheme(self, in_half: Iterable[Tensor] = ()) -> Scheme:
         reasons = {**dict.fromkeys(in_half, _FOR_THE_LIMIT), **self.constraints.in_half}
@@ -60,8 +59,6 @@ class Quantiser:
         """The same scheme, unless --tune is given."""
         if not (self.options.tune and self.ranges):
             return scheme
-        stretches = {x: factors for x, factors in self.stretches.items() if x.name in scheme.steps}
-        scheme = replace(scheme, model=self.model.with_graph(equalise.stretched(self.model.graph, stretches)))
         finite = {x for x, (low, high) in self.ranges.items() if max(-low, high) <= FP16_MAX}
         graph = tune(scheme, self.feeds, finite)
         if not (changed := len(set(graph.nodes) - set(self.model.graph.nodes))):

@@ -8,10 +8,11 @@ from operators.ir.window import Window, windows_of
 from rewriter.int8 import STEPS
 from rewriter.int8.sensitivity import by_group
 
-_POSITIONS = 1024  # of one sample's map that enter the fit
+_POSITIONS, _VALUES = 1024, 1 << 19  # of one sample's map enter the fit, or more if their patches hold fewer values
 _ROWS_AT_ONCE = 2048
 _WIDEST_BLOCK = 4608  # weights of one output channel that are fitted together; memory grows with its square
 _COLUMNS_AT_ONCE = 64
+_NARROW, _GRIDS = 600, 17  # so few weights hardly average their errors out, so that many grids are tried
 # Made-up observations for each weight: those that speak for its old value, and for rounding it to the nearest.
 _PRIOR, _ROUNDING_PRIOR = 4, 0.2
 _DAMPING = 1e-4
@@ -39,7 +40,9 @@ class Fit:
     def add(self, x: Array, wanted: Array) -> None:
         """One sample: the operand that the Conv will get, and the result that it should give."""
         batch, _, height, width = wanted.shape
-        chosen = np.sort(self.random.permutation(batch * height * width)[:_POSITIONS])
+        chosen = np.sort(
+            self.random.permutation(batch * height * width)[: max(_POSITIONS, _VALUES // self.weights[:, :, 0].size)]
+        )
         n, i, j = np.unravel_index(chosen, (batch, height, width))
         groups = len(self.weights)
         patches = _patches(self.conv, x, n, i, j).reshape(groups, self.depth, -1).swapaxes(1, 2)
@@ -110,14 +113,26 @@ def _sources(conv: Node, window: Window, positions: Array, length: int) -> Array
 
 
 def _rounded(weights: Array, gram: Array) -> Array:
-    """The columns with the most energy go first, while there are most others to make up for them."""
-    peaks = np.abs(weights).max((1, 3), keepdims=True)
-    order = np.argsort(-np.einsum("...ii->...i", gram), kind="stable")
-    steps = np.maximum(peaks / STEPS, np.finfo(np.float32).tiny)
-    exact = np.take_along_axis(weights, order[:, :, None], 3) / steps
-    # TensorRT takes a channel's scale from its largest weight, so that one must stay as it is.
-    is_peak = np.take_along_axis(np.abs(weights) == peaks, order[:, :, None], 3)
-    feedback = _feedback(gram, order)
+    """On a grid for each output channel. Moving its largest weight by part of a step shifts all the others on it."""
+    order = np.argsort(-np.einsum("...ii->...i", gram), kind="stable")  # the first have most others to make up for them
+    feedback, ordered = _feedback(gram, order), np.take_along_axis(weights, order[:, :, None], 3)
+    usual = np.maximum(np.abs(weights).max((1, 3), keepdims=True) / STEPS, np.finfo(np.float32).tiny)
+    shifts = np.linspace(-0.49, 0.49, _GRIDS).tolist() if weights.shape[3] <= _NARROW else [0]
+    grids = (usual * (1 + shift / STEPS) for shift in shifts)
+    trials = np.array(
+        [
+            np.take_along_axis(_fed_forward(ordered / steps, feedback), np.argsort(order)[:, :, None], 3) * steps
+            for steps in grids
+        ]
+    )
+    losses = [(errors @ gram * errors).sum((1, 3), keepdims=True) for errors in trials - weights]
+    return np.asarray(np.take_along_axis(trials, np.argmin(losses, axis=0)[None], 0)[0])
+
+
+def _fed_forward(exact: Array, feedback: Array) -> Array:
+    """Rounds to integers, column by column."""
+    # TensorRT takes a channel's scale from its largest weight, so that one must stay at the end of the grid.
+    is_peak = np.abs(exact) == np.abs(exact).max((1, 3), keepdims=True)
     rounded, errors = np.empty_like(exact), np.zeros_like(exact)
     for start in range(0, exact.shape[3], _COLUMNS_AT_ONCE):
         part = slice(start, start + _COLUMNS_AT_ONCE)
@@ -126,7 +141,7 @@ def _rounded(weights: Array, gram: Array) -> Array:
             value = wanted[..., k - start] + (errors[..., start:k] @ feedback[..., start:k, k, None])[..., 0]
             rounded[..., k] = np.clip(np.rint(np.where(is_peak[..., k], exact[..., k], value)), -STEPS, STEPS)
             errors[..., k] = exact[..., k] - rounded[..., k]
-    return np.asarray(np.take_along_axis(rounded, np.argsort(order)[:, :, None], 3) * steps)
+    return rounded
 
 
 def _feedback(gram: Array, order: Array) -> Array:

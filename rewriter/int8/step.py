@@ -1,11 +1,11 @@
 """The steps of --int8: gather the given scales, prepare the rewritten graph, and quantise the result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
-from operators.ir import Array, Graph, Tensor
+from operators.ir import Graph, Tensor
 from rewriter.deploy.moves import IoMap
 from rewriter.errors import InputError
 from rewriter.int8 import clipping, equalise, explicit, mixed, precision, statistics
@@ -75,27 +75,27 @@ class Int8:
         self.aside = picked(feeds, aside)
         self._ranges: dict[Tensor, tuple[float, float]] = {}
         self._by_hand: set[Tensor] = set()
-        self._stretches: dict[Tensor, Array] = {}
         self._equalised = 0
 
-    def prepare(self, model: Model) -> Graph:
-        """The rewritten graph, changed in ways that suit INT8 and keep its function."""
+    def prepare(self, model: Model, io_map: IoMap) -> Graph:
+        """The rewritten graph, changed in ways that suit INT8 and keep its function. `io_map` leads to its inputs."""
         graph = averages_as_convs(model.graph, self.dla) if self.dla else model.graph
         model = model.with_graph(graph)
         file = to_proto(model)
         self._by_hand = mixed.named(self.options.keep_fp16, self.model.graph, graph)
         if not self.feeds:
             return graph
-        values = statistics.gather(graph, file, self.feeds)
+        feeds = mapped(self.feeds, io_map.map_feed)
+        values = statistics.gather(graph, file, feeds)
         if not self.given.amaxes:  # they would be for the values as they are
             progress("Evening out channels")
-            graph, values, self._equalised = self._evened(model, file, values)
-            if self.options.tune:
-                self._stretches = equalise.stretches(graph, values)
+            graph, values, self._equalised = self._evened(model, file, values, feeds)
         self._ranges = clipping.ranges(graph, values)
         return graph
 
-    def _evened(self, model: Model, file: ModelFile, values: dict[Tensor, Distribution]) -> Equalised:
+    def _evened(
+        self, model: Model, file: ModelFile, values: dict[Tensor, Distribution], feeds: Sequence[Feed]
+    ) -> Equalised:
         """With its channels evened out, if that measures better. Less in FP16 is worth a little error."""
         graph, tune = model.graph, self.options.tune
 
@@ -117,13 +117,13 @@ class Int8:
             assign_names(even.graph)
             new = quantiser(even.graph, even.values).scheme()
             with suppress(RunError):
-                judge = Judge(file, spread(self.feeds, _TRIAL_SAMPLES), tensors=before_selection(graph, file))
+                judge = Judge(file, spread(feeds, _TRIAL_SAMPLES), tensors=before_selection(graph, file))
                 if loss(new) < loss(old) * (_NO_WORSE if new.in_half < old.in_half else _CLEARLY_BETTER):
                     return even
         return Equalised(graph, values, 0)
 
-    def _constraints(self, placement: Placement | None, tied: Sequence[tuple[Tensor, Tensor]] = ()) -> Constraints:
-        return Constraints(placement, self.target.version, dict.fromkeys(self._by_hand, _BY_HAND), tied)
+    def _constraints(self, placement: Placement | None) -> Constraints:
+        return Constraints(placement, self.target.version, dict.fromkeys(self._by_hand, _BY_HAND))
 
     def quantise(
         self,
@@ -134,9 +134,10 @@ class Int8:
         *,
         twins: Mapping[Tensor, Tensor],
         tied: Sequence[tuple[Tensor, Tensor]] = (),
+        outside: Collection[Tensor] = (),
         cache_path: PurePath | None,
     ) -> Quantised:
-        """`file` is `model`, whose tensors `twins` leads to from the prepared graph's. `tied` ones get equal scales."""
+        """`file` is `model`, whose tensors `twins` leads to from the prepared graph's. See also `Constraints`."""
         graph, options, feeds = model.graph, self.options, mapped(self.feeds, io_map.map_feed)
         samples = self.aside or self.feeds or [self.given.made_up_input()]
         kept = self.given.kept(graph)
@@ -145,11 +146,8 @@ class Int8:
         later = {x.name: x for x in activations(graph) if x not in ranges} if feeds else {}
         ranges |= {later[name]: span for name, span in observe(file, feeds, later).items()}
         self._by_hand = {twins.get(x, x) for x in self._by_hand}
-        stretches = {twins.get(x, x): factors for x, factors in self._stretches.items()}
-        constraints = self._constraints(placement, tied)
-        quantiser = Quantiser(
-            model, self.target, options, constraints, ranges if feeds else None, kept, moved, feeds, stretches
-        )
+        constraints = replace(self._constraints(placement), tied=tied, outside=outside)
+        quantiser = Quantiser(model, self.target, options, constraints, ranges if feeds else None, kept, moved, feeds)
 
         scheme, emulation = quantiser.tuned(quantiser.usable_scheme()), None
         try:

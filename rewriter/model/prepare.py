@@ -46,7 +46,7 @@ def prepare(
     With `keep_functions`, a call of one of the model's functions stays one node, with the body in its `members`.
     """
     proto = file.proto
-    graph, simplifier = _read(file, registry or Registry(), expands_gradients=True)
+    graph, simplifier = read_model(file, registry or Registry(), expands_gradients=True)
     _mark_main_weights(graph)
 
     declared = [tensor.shape for tensor in graph.inputs]
@@ -70,7 +70,7 @@ def prepare(
         raise InputError(f"a node is not valid ONNX: {error}; export the model again") from error
     if invalid := [node for node in graph.nodes if node in simplifier.invalid]:
         more = f" (nor are {len(invalid) - 1} more)" if invalid[1:] else ""
-        notices.append(f"{_objection(invalid[0], 'is not valid ONNX' + more, simplifier.invalid[invalid[0]])}.")
+        notices.append(f"{objection(invalid[0], 'is not valid ONNX' + more, simplifier.invalid[invalid[0]])}.")
     if static:
         graph = opsets.at_least(graph, _OLDEST_FOR_DLA)
     if pinned:
@@ -83,7 +83,7 @@ def prepare(
 
 def as_stored(file: ModelFile, registry: Registry) -> Graph:
     """The graph as TensorRT's parser meets it: with its declared inputs and all its nodes, none of them folded."""
-    graph, simplifier = _read(file, registry)
+    graph, simplifier = read_model(file, registry)
     graph = replace(simplifier, frugal=True, keeps_nodes=True).graph(graph)
     pending = list(graph.walk())
     while pending:
@@ -94,7 +94,7 @@ def as_stored(file: ModelFile, registry: Registry) -> Graph:
     return graph
 
 
-def _read(file: ModelFile, registry: Registry, *, expands_gradients: bool = False) -> tuple[Graph, Simplifier]:
+def read_model(file: ModelFile, registry: Registry, *, expands_gradients: bool = False) -> tuple[Graph, Simplifier]:
     """The file's graph, and a simplifier that knows its functions."""
     reader = GradientReader(versions(file.proto.opset_import), lambda tensor: Weight(tensor, file.folder))
     try:
@@ -134,11 +134,11 @@ def _default_notices(proto: onnx.ModelProto) -> list[str]:
 
 def _invalid(error: InvalidNodeError, pinned: bool) -> str:
     if pinned:
-        return f"{_objection(error.node, 'does not take these shapes', str(error))}; give others with --input-shape"
-    return f"{_objection(error.node, 'is not valid ONNX', str(error))}; export the model again"
+        return f"{objection(error.node, 'does not take these shapes', str(error))}; give others with --input-shape"
+    return f"{objection(error.node, 'is not valid ONNX', str(error))}; export the model again"
 
 
-def _objection(node: Node, verdict: str, reason: str) -> str:
+def objection(node: Node, verdict: str, reason: str) -> str:
     reason = "".join(filter(str.isprintable, reason)).removeprefix("[ShapeInferenceError] ").rstrip(". ")
     return f"{node.op} node {node.label!r} {verdict}: {reason}"
 

@@ -8,10 +8,7 @@ from operators.ir import Decline, Graph, Node
 from operators.registry import Registry
 from rewriter.model import shapes
 from rewriter.model.file import ModelFile
-from rewriter.model.prepare import _objection as objection
-from rewriter.model.prepare import _read
-
-__all__ = ["inferred", "objection", "unfolded"]
+from rewriter.model.prepare import read_model
 
 
 def unfolded(
@@ -21,7 +18,7 @@ def unfolded(
 
     That is to be called on each node in turn. It raises InvalidNodeError.
     """
-    graph, simplifier = _read(file, registry)
+    graph, simplifier = read_model(file, registry)
     shapes.pin(graph, input_shapes, static=static)
     simplifier = replace(simplifier, frugal=True, keeps_nodes=True, strict=True)
     return graph, lambda node: simplifier.graph(Graph([node], [], []))

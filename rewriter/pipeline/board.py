@@ -20,6 +20,7 @@ from rewriter.deploy.moves import IoMap
 from rewriter.deploy.split import Sides, find_sides, with_own_entries
 from rewriter.driver.policy import Outcome, Policy
 from rewriter.errors import InputError
+from rewriter.int8.values import activations
 from rewriter.model.file import Model, ModelFile
 from rewriter.model.names import assign_names
 from rewriter.options import Options
@@ -27,15 +28,12 @@ from rewriter.phrases import counted, sample
 from rewriter.pipeline.finished import Buildable, Finished
 from rewriter.pipeline.fitting import Fitter
 from rewriter.results.deployment import DeepStream, StatePair
-from rewriter.results.int8 import Calibration
 from rewriter.runtime.pictures import Preprocessing
-from rewriter.runtime.samples import mapped
 from rewriter.targets import engine_spec, memory
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.engine_spec import STANDALONE_FLAG_SINCE, STRONGLY_TYPED_SINCE, EngineSpec
 from rewriter.targets.placement import Placement, fallback_reason, layer_name, place
 from rewriter.targets.select import Target
-from rewriter.targets.version import Version
 from rewriter.trtexec import command
 
 if TYPE_CHECKING:
@@ -86,7 +84,7 @@ class Board:
     def after_rewrite(self, model: Model) -> Model:
         """The model as it is written, with its names assigned. If it is split, `parts` share its nodes."""
         options, sides = self.options, Sides()
-        graph = self._for_int8(self._int8, model) if self._int8 else model.graph
+        graph = self._int8.prepare(model, self._cut.io_map) if self._int8 else model.graph
         graph = self._in_half(graph) if options.fp16 else graph
         assign_names(graph)
         if self.dla and options.split:
@@ -114,14 +112,6 @@ class Board:
     @property
     def _takes_images(self) -> bool:
         return not self.options.standalone or self.target.version >= STANDALONE_FLAG_SINCE
-
-    def _for_int8(self, int8: Int8, model: Model) -> Graph:
-        """The samples have the original's interface, and the graph may have another by now."""
-        feeds = int8.feeds
-        int8.feeds = mapped(feeds, self._cut.io_map.map_feed)
-        graph = int8.prepare(model)
-        int8.feeds = feeds
-        return graph
 
     def _in_half(self, graph: Graph) -> Graph:
         halved = to_half(graph)
@@ -193,11 +183,12 @@ class Board:
         ends = {x.name: x for x in (*model.graph.inputs, *model.graph.outputs)}
         tied = [(ends[pair.input], ends[pair.output]) for pair in self.states.values()]
         cache = path and command.beside(path, ".cache")
-        done = int8.quantise(model, result, placement, self._cut.io_map, twins=self._twins, tied=tied, cache_path=cache)
+        outside = set(activations(model.graph)) - set(activations(self.parts["core"]))
+        done = int8.quantise(
+            model, result, placement, self._cut.io_map, twins=self._twins, tied=tied, outside=outside, cache_path=cache
+        )
         self._notices += int8.notices
-        if len(self.parts) == 1:
-            return done
-        return replace(done, calibration=_within(self.parts["core"], done.calibration, self.target.version))
+        return done
 
     def _deepstream(
         self, frames: Frames, path: PurePath, engine: EngineSpec, by_api: Sequence[str], int8: Quantised | None
@@ -228,27 +219,6 @@ class Board:
                 "Call setDeviceType for those that the JSON report lists in `set_device_type`."
             )
         return notices
-
-
-def _within(core: Graph, calibration: Calibration, version: Version) -> Calibration:
-    """Without the tensors of the head and the tail, which are built with no cache."""
-    from rewriter.int8 import cache
-
-    tensors = {x.name for node in core.nodes for x in (*node.reads, *node.writes)}
-    layers = {node.label for node in core.nodes}
-    scales = {name: scale for name, scale in calibration.scales.items() if name in tensors}
-    sources, commonest = dict(calibration.sources), max(calibration.sources, key=calibration.sources.__getitem__)
-    sources[commonest] -= len(calibration.scales) - len(scales)
-    fp16 = (
-        replace(
-            kept,
-            tensors=tuple(filter(tensors.__contains__, kept.tensors)),
-            layers=tuple(filter(layers.__contains__, kept.layers)),
-        )
-        for kept in calibration.fp16
-    )
-    text = calibration.text and cache.render(scales, version)
-    return replace(calibration, scales=scales, text=text, sources=sources, fp16=tuple(k for k in fp16 if k.tensors))
 
 
 def _with_scales(engine: EngineSpec, int8: Quantised | None) -> EngineSpec:

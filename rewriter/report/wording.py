@@ -66,6 +66,8 @@ def means(rewrite: Rewrite) -> str:
         return f"as part of {rewrite.form}"
     if rewrite.operators:
         return f"by {rewrite.operators[0]}"
+    if rewrite.op == "Gradient":
+        return "as its backward pass"
     return "in another form" if rewrite.layers else "merged away"
 
 

@@ -106,7 +106,7 @@ class TensorRtTarget:
         for x in (*node.inputs, *node.outputs):
             if x in uses.shapes and x in uses.ends and x.dtype in FLOATS:
                 reason = f"{x.name!r} decides a shape, so as an input or output it must be an integer"
-                yield Verdict("refused", reason, "export it as an integer, or as a constant")
+                yield Verdict("refused", reason, "give its value with --set-input, or export it as an integer")
         if decides and any(is_large(x) and not x.is_constant for x in node.inputs):
             reason = f"it computes a shape from more than {LARGEST_SHAPE_TENSOR} values"
             yield Verdict("refused", reason, f"use TensorRT {table.ANY_SHAPE_TENSOR_SINCE}, or cut the model here")
@@ -149,7 +149,9 @@ class TensorRtTarget:
         for name, until in table.CONSTANT_OPERANDS.get(node.op, {}).items():
             operand = node.optional(positions[name]) if name in positions else None
             if self.version < until and operand and not operand.is_constant:
-                yield Verdict("refused", f"`{name}` must be a constant", "export it as one, or give --input-shape")
+                yield Verdict(
+                    "refused", f"`{name}` must be a constant", "export it as one, or give --input-shape or --set-input"
+                )
         for rule in RULES.get(node.op, ()):
             with suppress(Decline):
                 if rule.since <= self.version < rule.until and (found := rule.check(node)):
