@@ -14,7 +14,7 @@ _WIDEST_BLOCK = 4608  # weights of one output channel that are fitted together; 
 _COLUMNS_AT_ONCE = 64
 _NARROW, _GRIDS = 600, 17  # so few weights hardly average their errors out, so that many grids are tried
 # Made-up observations for each weight: those that speak for its old value, and for rounding it to the nearest.
-_PRIOR, _ROUNDING_PRIOR = 4, 0.2
+_PRIOR, _ROUNDING_PRIOR = 12, 0.2
 _DAMPING = 1e-4
 
 
