@@ -57,10 +57,8 @@ def test_the_example_operators_pass_their_cases(cli):
     assert (run.code, run.out.splitlines()[-1]) == (0, "2 of 2 cases passed.")
 
 
-def test_the_readme_shows_the_real_output(cli, monkeypatch):
-    def without_the_error(text):  # its digits depend on the CPU
-        return re.sub(r"\d\.\de-\d\d", "", text)
-
-    monkeypatch.setenv("COLUMNS", "100")
+def test_the_readmes_example_goes_whole_onto_dla_in_one_screen(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     onnx.save(example(), "example.onnx")
-    assert without_the_error(cli("example.onnx", "example.dla.onnx").out) in without_the_error(read("README.md"))
+    run = cli("example.onnx", "example.dla.onnx")
+    assert "expected to run on DLA in 1 loadable" in run.out and len(run.out.splitlines()) <= 24

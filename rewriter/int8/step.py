@@ -30,10 +30,9 @@ from rewriter.runtime.ranges import observe
 from rewriter.runtime.samples import evenly, mapped, picked, spread
 from rewriter.targets.chips import CHIPS
 from rewriter.targets.dla import DlaTarget
-from rewriter.targets.engine_spec import STRONGLY_TYPED_SINCE
 from rewriter.targets.placement import Placement, place
 from rewriter.targets.select import Target
-from rewriter.targets.version import Version
+from rewriter.targets.version import STRONGLY_TYPED_SINCE, Version
 
 _ONE_IN, _FEWEST_ASIDE, _MOST_ASIDE = 5, 2, 64
 _TRIAL_SAMPLES = 16

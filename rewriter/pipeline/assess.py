@@ -33,7 +33,7 @@ def as_it_is(prepared: Model, target: Target, registry: Registry) -> Assessment:
     refused |= {node: _OUTDATED for node in graph.nodes if node.label in prepared.file.outdated}
     folded = {node: verdict for node, verdict in objections.items() if (node.label, node.op) not in present}
     if isinstance(target, DlaTarget):
-        refused = _unparsed(parser.verdicts(graph) | refused)
+        refused = _unparsed(parser.verdicts(graph) | refused, target)
         placement = place(graph, target.for_file(prepared.opset), pin=False, refused=refused)
         all_work = work.of_layers(placement.device, "gpu", "dla")
         assessment = findings.assess_dla(placement, timed(graph, placement, target), all_work)
@@ -46,7 +46,7 @@ def as_rewritten(
     graph: Graph, target: Target, before: Assessment, in_half: Collection[Tensor] | None = None
 ) -> Assessment:
     if isinstance(target, DlaTarget):
-        placement = place(graph, target, refused=_unparsed(target.parser.verdicts(graph)))
+        placement = place(graph, target, refused=_unparsed(target.parser.verdicts(graph), target))
         return findings.assess_dla(placement, timed(graph, placement, target, in_half), before.work)
     return findings.assess_parser(target.verdicts(graph))
 
@@ -65,10 +65,10 @@ def as_split(
     return replace(found, prediction=replace(found.prediction, dla_share=share))
 
 
-def _unparsed(verdicts: Mapping[Node, Verdict]) -> dict[Node, Verdict]:
+def _unparsed(verdicts: Mapping[Node, Verdict], target: DlaTarget) -> dict[Node, Verdict]:
     """What not even the GPU would get. A Q/DQ node keeps DLA's remedy, which removes it."""
     refused = {node: verdict for node, verdict in verdicts.items() if verdict.status == "refused"}
-    remedy = quantised_verdict(verdicts).remedy if refused else ""
+    remedy = quantised_verdict(verdicts, target.version).remedy if refused else ""
     return {
         node: replace(verdict, remedy=remedy)
         if remedy and node.is_op("QuantizeLinear", "DequantizeLinear")

@@ -31,9 +31,10 @@ from rewriter.results.deployment import DeepStream, StatePair
 from rewriter.runtime.pictures import Preprocessing
 from rewriter.targets import engine_spec, memory
 from rewriter.targets.dla import DlaTarget
-from rewriter.targets.engine_spec import STANDALONE_FLAG_SINCE, STRONGLY_TYPED_SINCE, EngineSpec
+from rewriter.targets.engine_spec import STANDALONE_FLAG_SINCE, EngineSpec
 from rewriter.targets.placement import Placement, fallback_reason, layer_name, place
 from rewriter.targets.select import Target
+from rewriter.targets.version import STRONGLY_TYPED_SINCE
 from rewriter.trtexec import command
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from rewriter.runtime.backend import RunError
 from rewriter.runtime.feeds import Feed, Outputs
 from rewriter.runtime.packing import pack, unpack
 from rewriter.targets import memory
-from rewriter.targets.engine_spec import STRONGLY_TYPED_SINCE, EngineSpec
+from rewriter.targets.engine_spec import EngineSpec
+from rewriter.targets.version import STRONGLY_TYPED_SINCE
 
 _TYPES = {"float16": "HALF", "int8": "INT8"}
 _FORMATS = {"chw16": "CHW16", "chw32": "CHW32", "dla_hwc4": "DLA_HWC4", "dla_linear": "DLA_LINEAR"}

@@ -13,7 +13,7 @@ from rewriter.targets.chips import CHIPS
 from rewriter.targets.dla_rules import RULES, has_constant_layer, has_plain_bounds, judge
 from rewriter.targets.tensorrt import TensorRtTarget, Uses
 from rewriter.targets.verdict import Verdict
-from rewriter.targets.version import Version
+from rewriter.targets.version import STRONGLY_TYPED_SINCE, Version
 
 _LOWEST_OPSET, _HIGHEST_OPSET = 13, 17
 _TAKEN = {tier: Verdict("taken", tier=tier) for tier in ("A", "B", "C")}
@@ -114,17 +114,19 @@ class DlaTarget:
         uses = Uses.of(graph if refused else Graph([], [], []))
         found |= {node: parsed for node in refused if not (parsed := self.parser.verdict_within(node, uses)).taken}
         if quantised := [node for node, verdict in found.items() if verdict is QUANTISED]:
-            found |= dict.fromkeys(quantised, quantised_verdict(graph.nodes))
+            found |= dict.fromkeys(quantised, quantised_verdict(graph.nodes, self.version))
         return found
 
 
-def quantised_verdict(nodes: Collection[Node]) -> Verdict:
+def quantised_verdict(nodes: Collection[Node], version: Version) -> Verdict:
     """The verdict on a model's Q/DQ nodes, with the remedy that works for that model."""
     if any(node.op.startswith(DYNAMICALLY_QUANTISED) for node in nodes):
         return replace(QUANTISED, remedy="start from the float model, since this one is quantised as it runs")
     pairs = [node for node in nodes if node.is_op("QuantizeLinear") and not node.inputs[0].is_constant]
     if any(not x.is_constant for node in pairs for x in node.reads[1:]):
         return replace(QUANTISED, remedy="quantise with constant scales")
+    if version >= STRONGLY_TYPED_SINCE:
+        return replace(QUANTISED, remedy="unconfirmed for this release; --qdq with --fp16 writes symmetric ones to try")
     option = "--int8" if pairs else "--int8 with --load-inputs"
     return replace(QUANTISED, remedy=f"{option} removes them and writes the scales to a calibration cache")
 

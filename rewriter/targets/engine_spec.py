@@ -14,9 +14,8 @@ from rewriter.targets import memory
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.placement import Placement, can_be_named, layer_name, place
 from rewriter.targets.select import Target
-from rewriter.targets.version import Version
+from rewriter.targets.version import STRONGLY_TYPED_SINCE, Version
 
-STRONGLY_TYPED_SINCE = Version(11)  # the graph's types decide the precision; --fp16 and --int8 are gone
 STANDALONE_FLAG_SINCE = Version(8, 6)  # before it, trtexec has only --safe, and that takes no dla_hwc4
 
 

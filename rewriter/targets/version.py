@@ -56,3 +56,6 @@ def _numbers(text: str, flag: str, example: str) -> Version:
     if not re.fullmatch(r"[0-9]{1,4}(\.[0-9]{1,4}){0,3}", text.strip()):
         raise InputError(f"{text!r} is not a version: write it as in {flag} {example}")
     return Version(*map(int, text.split(".")[:3]))
+
+
+STRONGLY_TYPED_SINCE = Version(11)  # the graph's types decide the precision; --fp16 and --int8 are gone

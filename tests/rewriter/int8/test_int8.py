@@ -83,6 +83,8 @@ def test_qdq_scales_carry_over_and_hardswish_is_rewritten():
     assert report.int8.scales.keys() == tensors(report.model)
     assert report.int8.emulation.outputs[0].source_error < 0.1
     assert any("--int8" in left.remedy for left in rewrite(proto).left)
+    assert any("--qdq with --fp16" in left.remedy for left in rewrite(proto, trt_version="11.4.1").left)
+    assert rewrite(proto, trt_version="11.4.1", qdq=True, fp16=True).int8.scales["x"] == np.float32(0.03)
 
 
 def test_a_relu6_that_a_zero_point_stood_for_is_put_back():
