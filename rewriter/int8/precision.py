@@ -18,7 +18,7 @@ WIDEST_SHARE = 16  # a tensor that shares a scale keeps at least 3 of its 7 bits
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Exp")
 
 _APPROXIMATE = "inside a norm or a smooth function, whose steps need more than 8 bits"
-_DECODING = "decoding after the last learned layer, where a step of INT8 is a visible error"
+_DECODING = "decoding, where a step of INT8 would show"
 _SOFTMAX = "DLA computes Softmax in FP16"
 _ON_GPU = "between layers on the GPU"
 TOO_NARROW = f"DLA would have it share a scale over {WIDEST_SHARE} times its own"

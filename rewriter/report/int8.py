@@ -1,12 +1,13 @@
 """The lines that --int8 adds to a summary."""
 
+import shlex
 from collections.abc import Iterator
 
 from rewriter.phrases import counted
 from rewriter.report.speed import milliseconds, percent
 from rewriter.results.int8 import Calibration, Emulation, OutputError
 
-_MOST_OUTPUTS, _MOST_LAYERS = 3, 3
+_MOST_OUTPUTS = 3
 _WORTH_TUNING, _LARGE_ERROR = 0.05, 0.1
 
 
@@ -16,12 +17,14 @@ def rows(calibration: Calibration) -> Iterator[tuple[str, str]]:
     if emulation := calibration.emulation:
         worst = sorted(emulation.outputs, key=lambda output: -output.error)[:_MOST_OUTPUTS]
         yield "Accuracy", f"Emulated on {_data(emulation)}. {' '.join(map(_output, worst))}"
-        if advice := " ".join(_advice(calibration, emulation)):
+        if advice := _advice(calibration, emulation):
             yield "Accuracy", advice
     if calibration.fp16:
-        cost = f", which adds an estimated {milliseconds(calibration.fp16_ms)} ms" if calibration.fp16_ms else ""
-        groups = (f"{counted(len(kept.tensors), 'tensor')}: {kept.reason}." for kept in calibration.fp16)
-        yield "In FP16", f"{percent(calibration.fp16_share)} of the work{cost}. {' '.join(groups)}"
+        cost = f", for an estimated {milliseconds(calibration.fp16_ms)} ms more" if calibration.fp16_ms else ""
+        most = max(calibration.fp16, key=lambda kept: len(kept.tensors))
+        chiefly = "Chiefly " * (len(calibration.fp16) > 1)
+        tensors = counted(len(most.tensors), "tensor")
+        yield "In FP16", f"{percent(calibration.fp16_share)} of the work{cost}. {chiefly}{tensors}: {most.reason}."
 
 
 def _scales(calibration: Calibration) -> str:
@@ -57,9 +60,9 @@ def _output(output: OutputError) -> str:
     return f"{output.name}: {'; '.join(said)}."
 
 
-def _advice(calibration: Calibration, emulation: Emulation) -> Iterator[str]:
-    if emulation.error > _WORTH_TUNING and not calibration.tuned:
-        yield f"--tune{'' if emulation.real_inputs else ' with --load-inputs'} usually lowers that."
+def _advice(calibration: Calibration, emulation: Emulation) -> str:
+    remedies = ["--tune" if emulation.real_inputs else "--tune with --load-inputs"] * (not calibration.tuned)
     if emulation.error > _LARGE_ERROR and not calibration.max_error:
-        layers = ", ".join(f"{each.layer} ({each.added:.1%})" for each in emulation.worst_layers[:_MOST_LAYERS])
-        yield f"{f'Most is added by {layers}. ' * bool(layers)}--max-error or --keep-fp16 trades time for accuracy."
+        worst = [f"--keep-fp16 {shlex.quote(each.layer)}" for each in emulation.worst_layers[:1]]
+        remedies += ["--max-error"] * emulation.real_inputs + worst
+    return f"To lower that, try {', or '.join(remedies)}." if remedies and emulation.error > _WORTH_TUNING else ""
