@@ -34,19 +34,22 @@ def command(names: tuple[str, ...], save: Path | None, operators: tuple[Path, ..
     total = failed = 0
     for operator in chosen:
         trials = [run_case(operator, case, registry, catch=catch) for case in cases_of(operator)]
+        skipped = [trial for trial in trials if trial.skipped]
         faults = [(index, trial) for index, trial in enumerate(trials) if trial.fault]
         error = max((trial.error for trial in trials), default=0)
         status = click.style(f"{len(faults)} FAILED", "red") if faults else click.style("ok", "green")
         status = (
             status if trials else f"not run: it {'has no cases' if operator in registry.own else 'needs a newer onnx'}"
         )
-        click.echo(f"{operator.name:{width}}  {len(trials):5}  {error:13.1e}  {status}")
+        click.echo(f"{operator.name:{width}}  {len(trials) - len(skipped):5}  {error:13.1e}  {status}")
         for index, trial in faults:
             click.echo(f"  case {index}: {trial.description}\n    {printable(' '.join(trial.fault.split()))[:600]}")
+        for trial in skipped:
+            click.echo(f"  not run: {trial.skipped}")
         if save:
             for index, trial in enumerate(trials):
                 trial.save(save / f"{operator.name}_{index}")
-        total, failed = total + len(trials), failed + len(faults)
+        total, failed = total + len(trials) - len(skipped), failed + len(faults)
     click.echo(f"{total - failed:,} of {counted(total, 'case')} passed.")
     if failed:
         raise SystemExit(1)

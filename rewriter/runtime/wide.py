@@ -8,15 +8,15 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper, parser
 
 from operators.ir import Array, schemas
 from operators.ir.reader import standard_domain, versions
 from rewriter.model.file import ModelFile
 from rewriter.model.protos import copy_fields
 from rewriter.runtime import probe, rounding
-from rewriter.runtime.backend import LoadError, RunError, one_line
-from rewriter.runtime.feeds import Feed, is_float
+from rewriter.runtime.backend import RunError, one_line
+from rewriter.runtime.feeds import Feed, arrays, is_float
 from rewriter.runtime.runners import Runner
 
 Kernel = Callable[[Feed], Feed]
@@ -24,8 +24,13 @@ Kernel = Callable[[Feed], Feed]
 _NARROWER = (*rounding.NARROW, TensorProto.FLOAT)
 # How many of their first operands these are linear in, one at a time.
 _LINEAR = {"Conv": 3, "ConvTranspose": 3, "AveragePool": 1, "GlobalAveragePool": 1, "Resize": 1, "Upsample": 1}
-_SINGLE_INSIDE = ("Shrink", "GroupNormalization")  # ONNX Runtime takes float64, and computes in float32
+# Some releases of ONNX Runtime take these in float64, but compute in float32, or wrongly.
+_SINGLE_INSIDE = ("Shrink", "GroupNormalization", "Gelu", "SplitToSequence")
 _MAGNIFIED = 2.0**20  # far above any bias
+
+
+class NoWideKernelError(RunError):
+    """No installed runtime computes an operator rightly in float64. Rounding to float32 would pass for a slope."""
 
 
 class WideRunner:
@@ -68,22 +73,32 @@ class WideRunner:
     def _kernel(self, node: NodeProto, anchor: Feed) -> Kernel:
         if host := self.file.host_operator(node):
             return lambda given: dict(zip(node.output, host([given.get(name) for name in node.input]), strict=False))
+        flags = {each.name for each in node.attribute if each.i}
+        if node.op_type == "AveragePool" and flags >= {"ceil_mode", "count_include_pad"} and _averages_overhang():
+            raise NoWideKernelError("the installed ONNX Runtime gets this AveragePool's last window wrong")
         if node.op_type not in _SINGLE_INSIDE:
             with suppress(RunError):
                 (wide := self._on_the_runtime(node, anchor, np.float64))(anchor)  # some kernels refuse only now
                 return wide
         try:
             single = self._on_the_runtime(node, anchor, np.float32)
-        except LoadError:
+            want = single(anchor)
+        except RunError:
             return _interpreted(self._alone(node, anchor).proto)
         if node.op_type in _LINEAR:
             return _linearised(single, anchor, node.input[: _LINEAR[node.op_type]])
         with suppress(RunError):  # the interpreter has its faults, so the runtime must bear it out
             wide = _interpreted(self._alone(node, anchor).proto)
-            want, got = single(anchor), wide(anchor)
-            if all(_is_close(want[name], got[name]) for name in want):
+            got = wide(anchor)
+            if all(_is_close(values, arrays(got).get(name, np.empty(0))) for name, values in arrays(want).items()):
                 return wide
-        return single
+
+        def only_at_the_anchor(given: Feed) -> Feed:
+            if any(given[name] is not anchor[name] for name in anchor):
+                raise NoWideKernelError(f"the installed runtimes cannot compute this {node.op_type} in float64")
+            return want
+
+        return only_at_the_anchor
 
     def _on_the_runtime(self, node: NodeProto, anchor: Feed, dtype: type) -> Kernel:
         domain = standard_domain(node.domain)
@@ -106,6 +121,14 @@ class WideRunner:
         outputs = [ValueInfoProto(name=name) for name in node.output if name]
         model.graph.CopyFrom(helper.make_graph([node], "node", inputs, outputs))
         return ModelFile(model, origin=self.file)
+
+
+@cache
+def _averages_overhang() -> bool:
+    """Older releases count what a last window covers beyond the padding."""
+    pool = "AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1, count_include_pad=1>"
+    model = parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g (float[1,1,3] x) => (y) {{y = {pool}(x)}}')
+    return bool(Runner(ModelFile(model), "ort-cpu").infer({"x": np.ones((1, 1, 3), np.float32)})["y"].min() < 1)
 
 
 def _declared(name: str, value: Any) -> ValueInfoProto:
@@ -158,15 +181,25 @@ def _interpreted(model: ModelProto) -> Kernel:
         node.ClearField("attribute")
         node.attribute.extend([*kept, helper.make_attribute("stash_type", TensorProto.DOUBLE)])
 
+    erf = np.vectorize(math.erf, otypes=[np.float64])
+
     class Erf(OpRun):
         """The interpreter's own rounds to float32."""
 
         def _run(self, x: Array) -> tuple[Array]:
-            return (np.vectorize(math.erf, otypes=[np.float64])(x),)
+            return (erf(x),)
+
+    class Gelu(OpRun):
+        """Older interpreters spell it out with their own Erf."""
+
+        def _run(self, x: Array, approximate: str = "none") -> tuple[Array]:
+            if approximate == "tanh":
+                return (x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,)
+            return (x * (1 + erf(x / math.sqrt(2))) / 2,)
 
     @cache
     def evaluator() -> ReferenceEvaluator:
-        return ReferenceEvaluator(model, new_ops=[Erf])
+        return ReferenceEvaluator(model, new_ops=[Erf, Gelu])
 
     def kernel(given: Feed) -> Feed:
         try:

@@ -21,6 +21,7 @@ from rewriter.runtime.backend import RunError
 from rewriter.runtime.feeds import Feed, Outputs, arrays
 from rewriter.runtime.runnable import behind_plugins
 from rewriter.runtime.runners import open_runner
+from rewriter.runtime.wide import NoWideKernelError
 from rewriter.selftest.cases import build_case, declare_outputs, describe, embed
 from rewriter.selftest.gradients import differentiated
 from rewriter.verify.tolerance import SINGLE, default_tolerance, scaled_error
@@ -38,6 +39,7 @@ class Trial:
 
     description: str
     fault: str = ""  # empty if it passed
+    skipped: str = ""  # why it could not be judged here
     error: float = 0.0
     pairs: list[Pair] = field(default_factory=list, repr=False)
 
@@ -81,6 +83,8 @@ def run_case(operator: Operator, case: Case, registry: Registry | None = None, *
             _try(operator, case, model, feed, _run(model, feed, registry), trial, registry, must_apply=True)
     except _Fault as fault:
         trial.fault = f"{where}{fault}"
+    except NoWideKernelError as lack:
+        trial.skipped = str(lack)
     except Exception as error:
         if not catch or isinstance(error, OperatorError):
             raise

@@ -18,6 +18,8 @@ OPERATORS = select_operators()
 )
 def test_case(operator, case):
     trial = run_case(operator, case, catch=False)
+    if trial.skipped:
+        pytest.skip(trial.skipped)
     assert not trial.fault, f"{trial.description}: {trial.fault}"
 
 
