@@ -12,7 +12,7 @@ import numpy as np
 from operators.ir import Array, Graph, Node, Tensor
 from rewriter.groups import Groups
 from rewriter.int8.sensitivity import GATES, has_fixed_weights
-from rewriter.int8.statistics import channels_of
+from rewriter.int8.statistics import channels_of, is_map
 
 # f(s * x) = s * f(x) in each channel, for s > 0.
 _HOMOGENEOUS = ("Relu", "LeakyRelu", "PRelu", "Abs", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize")
@@ -79,10 +79,10 @@ class _Tracer:
 
     def _passes(self, node: Node) -> tuple[list[Tensor], list[Array]]:
         """The operands whose factors pass through the node, and the strands of its results."""
-        if node.domain or not node.inputs or not all(map(_is_map, node.outputs)):
+        if node.domain or not node.inputs or not all(map(is_map, node.outputs)):
             return [], []
         x, y, operands = node.inputs[0], node.outputs[0], [x for x in node.reads if not x.is_constant]
-        if not operands or not all(map(_is_map, operands)):
+        if not operands or not all(map(is_map, operands)):
             return [], []
         alike = all(channels_of(operand) == channels_of(y) for operand in operands)
         if node.op in _HOMOGENEOUS and operands == [x] and alike and len(node.outputs) == 1 and _is_plain(node):
@@ -123,10 +123,6 @@ class _Tracer:
         while self.same[strand] != strand:
             self.same[strand] = strand = self.same[self.same[strand]]
         return strand
-
-
-def _is_map(x: Tensor) -> bool:
-    return x.shape is not None and x.rank == 4 and isinstance(x.shape[1], int)
 
 
 def _is_plain(node: Node) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from operators.base.terms import scale_and_shift, wide
 from operators.ir import Array, Graph, Node, Tensor
 from operators.ir.kinds import CONVS
-from rewriter.int8.statistics import Distribution, channels_of
+from rewriter.int8.statistics import Distribution, channels_of, is_map
 
 # Past these, the function is within a quarter of an INT8 step of its limit.
 _FLAT_BEYOND = {"Sigmoid": 7.0, "Tanh": 3.5}
@@ -26,7 +26,7 @@ def has_fixed_weights(node: Node) -> bool:
     """Whether it is a Conv, ConvTranspose or BatchNormalization on a feature map, with constant parameters."""
     if not node.is_op(*CONVS, "BatchNormalization") or len(node.writes) > 1 or node.attrs.get("training_mode"):
         return False
-    maps = (x.shape is not None and x.rank == 4 and isinstance(x.shape[1], int) for x in (node.inputs[0], *node.writes))
+    maps = map(is_map, (node.inputs[0], *node.writes))
     return all(maps) and not node.inputs[0].is_constant and all(x.is_constant for x in node.reads[1:])
 
 

@@ -87,9 +87,13 @@ class Distribution:
         )
 
 
-def channels_of(tensor: Tensor) -> int:
-    count = tensor.shape[1] if tensor.shape is not None and len(tensor.shape) == 4 else 1
-    return count if isinstance(count, int) else 1
+def is_map(x: Tensor) -> bool:
+    """Whether it is a feature map with a known number of channels."""
+    return x.shape is not None and x.rank == 4 and isinstance(x.shape[1], int)
+
+
+def channels_of(x: Tensor) -> int:
+    return x.length(1) if is_map(x) else 1
 
 
 def gather(graph: Graph, file: ModelFile, feeds: Sequence[Feed]) -> dict[Tensor, Distribution]:
