@@ -241,7 +241,7 @@ class Node:
 
     @property
     def subgraphs(self) -> list[Graph]:
-        if Graph not in map(type, self.attrs.values()):  # every pass asks this of every node
+        if not self.attrs or Graph not in map(type, self.attrs.values()):  # every pass asks this of every node
             return []
         return [value for value in self.attrs.values() if isinstance(value, Graph)]
 

@@ -157,7 +157,8 @@ def _is_safe(weights: Array, bias: Array, *before: Array) -> bool:
     """Whether FP16 holds the new weights, or at least holds them no worse than those that they were made of."""
 
     def largest(values: Array) -> Array:
-        return np.asarray(np.abs(values).reshape(len(values), -1).max(1))
+        rows = values.reshape(len(values), -1)
+        return np.asarray(np.maximum(rows.max(1), -rows.min(1)))  # without a copy of the weights
 
     size, smallest_before = largest(weights), np.min([largest(values) for values in before], 0)
     keeps_digits = (size >= FP16_NORMAL * _HEADROOM) | (size >= smallest_before / 2) | (size < size.max() / 2**11)

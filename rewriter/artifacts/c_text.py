@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from operators.ir import Array
 
@@ -14,6 +13,8 @@ _TAKEN = ("dla_pack", "dla_unpack", "dla_runner")  # with _inputs or _outputs, e
 
 def rendered(name: str, **values: object) -> str:
     """Returns the file of this name. It is filled in from NAME.j2 if there is one, and is otherwise always the same."""
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # most runs write no C
+
     loader = PackageLoader("rewriter.artifacts")
     environment = Environment(
         loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True

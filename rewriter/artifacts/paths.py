@@ -1,5 +1,6 @@
 """Where a run may write: the names of its files, those that it must spare, and those that an earlier run left."""
 
+import glob
 import itertools
 import os
 from collections.abc import Iterator
@@ -157,5 +158,7 @@ def _our_sides(output: Path) -> dict[Role, Path]:
 
 def _our_weights(model: Path) -> list[Path]:
     """Returns the model's weights if we wrote them under its name. A copied model still shares the original's."""
-    named = (path for path in weight_files(model) if path.parent == model.parent and path.name.startswith(model.name))
-    return [path for path in named if _is_recorded(path, "weights", model)]
+    named = set(model.parent.glob(f"{glob.escape(model.name)}*.data"))
+    if not named:  # the usual case, in which a large model need not be read
+        return []
+    return [path for path in weight_files(model) if path in named and _is_recorded(path, "weights", model)]

@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from operators.ir import Graph, Tensor
 from operators.ir.graph import substitute
-from operators.ir.kinds import CASTS
+from operators.ir.kinds import CASTS, WEIGHTED
 from rewriter.frontend.file import ModelFile
 from rewriter.frontend.prepare import prepare
 from rewriter.results.deployment import Buffer
@@ -132,4 +132,4 @@ def _has_sparse_weights(graph: Graph) -> bool:
     for node in graph.nodes:
         if node.is_op("QuantizeLinear", "DequantizeLinear"):
             sources[node.outputs[0]] = sources.get(node.inputs[0], node.inputs[0])
-    return any(is_sparse(substitute(node, sources)) for node in graph.nodes)
+    return any(is_sparse(substitute(node, sources)) for node in graph.nodes if node.op in WEIGHTED)

@@ -6,6 +6,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -59,6 +60,7 @@ def _deduplicate_constants(nodes: list[Node]) -> list[Node]:
     """Returns the nodes with equal generated constants merged, such as the weights of an unrolled loop's steps."""
     seen: dict[tuple[object, ...], Tensor] = {}
 
+    @cache  # an unrolled loop reads the same weights at each step
     def shared(x: Tensor) -> Tensor:
         if not (x.generated and x.is_constant):
             return x
