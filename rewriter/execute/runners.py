@@ -20,6 +20,7 @@ from operators.ir import schemas
 from rewriter.errors import InputError
 from rewriter.execute import rounding
 from rewriter.execute.backend import ExchangeError, LoadError, RunError, one_line, serialized
+from rewriter.execute.ceil_pools import with_padding_before_pools
 from rewriter.execute.emulator import Arithmetic, emulate
 from rewriter.execute.expansion import ExpandingRunner
 from rewriter.execute.limited import LimitedRunner
@@ -136,7 +137,7 @@ def _runtime_runner(file: ModelFile, backend: str) -> Infer:
     for value in (*probe.free_inputs(file.proto), *file.proto.graph.output):
         if (kind := probe.tensor_type(value.type).elem_type) >= TensorProto.BFLOAT16:
             raise ExchangeError(f"ONNX Runtime exchanges no {TensorProto.DataType.Name(kind)} tensors with NumPy")
-    file = with_unsigned_weights(file)
+    file = with_padding_before_pools(with_unsigned_weights(file))
     provider, folder = CUDA if backend == "ort-cuda" else CPU, file.folder
     threads = 1 if _has_a_race(file.proto) else 0
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
