@@ -9,7 +9,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from operators.ir import Graph, Tensor
+from operators.ir import Tensor
 from operators.ir.fp16 import FP16_MAX
 from operators.ir.graph import activations
 from rewriter.errors import InputError
@@ -31,7 +31,6 @@ from rewriter.lower.draft import Draft
 from rewriter.lower.int8 import STEPS, clipping, copies, explicit, precision
 from rewriter.lower.int8.averages import averages_as_convs
 from rewriter.lower.int8.channels import Borders
-from rewriter.lower.int8.derive import rectified
 from rewriter.lower.int8.equalise import Equalised, Equaliser
 from rewriter.lower.program import Program
 from rewriter.lower.quantise import Ranges, labels_of, with_scales
@@ -144,7 +143,7 @@ class Calibrator:
             assign_names(graph := even.graph.with_nodes(nodes))
             program = assemble(self.problem.prepared, self.draft.with_graph(graph))
         twins = {x: program.twins[wider.get(x, x)] for x in activations(even.graph)}
-        steps = _steps(even.graph, counts)
+        steps = {x: STEPS * gain for x, gain in copies.finer_by(even.graph, counts).items()}
         ranges = self._ranges(
             program, {twins[x]: each for x, each in clipping.ranges(even.graph, even.analysis, steps).items()}
         )
@@ -208,13 +207,6 @@ class Calibrator:
             return kept, match_moved_tensors(lost, (truth, feed), [x for x in tensors if x not in kept], after)
         except RunError:  # a plugin; the tensors are then bounded, or listed as FP16
             return kept, {}
-
-
-def _steps(graph: Graph, counts: Mapping[Tensor, int]) -> dict[Tensor, float]:
-    """A Conv's copies are rounded at even offsets. Behind it their errors are only independent, which gains less."""
-    dithered = {node.outputs[0] for node in graph.nodes if node.is_op("Conv")}
-    dithered |= {y for x, y in rectified(graph).items() if x in dithered}
-    return {x: STEPS * (k if x in dithered else k**0.5) for x, k in counts.items()}
 
 
 def made_up_input(problem: Problem) -> Feed:

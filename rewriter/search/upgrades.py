@@ -141,6 +141,7 @@ class Ledger:
     def _of_copies(self) -> Iterator[Offer]:
         assert self.dla and self.program.placement
         fixed = {self.quantised.twins.get(x) for x in self.quantised.calibrator.equaliser.fixed} - {None}
+        finer = copies.finer_by(self.graph, dict.fromkeys(self.losses, 2))
         for span in copies.spans(self.graph, {x for x in self.labels if x in fixed or x not in self.sources}):
             count, lossy = 2 * self.program.copies.get(span[0], 1), [x for x in span if x in self.losses]
             if count > MOST_COPIES or not lossy:
@@ -152,18 +153,11 @@ class Ledger:
                 for old, node in zip(layers, wider, strict=True)
                 if node is not old
             ):
-                after = (
-                    self._loss(x, self.program.stored_scales[x.name] * STEPS, 2 if self._is_dithered(x) else 2**0.5)
-                    for x in lossy
-                )
+                after = (self._loss(x, self.program.stored_scales[x.name] * STEPS, finer[x]) for x in lossy)
                 in_fp16 = self.in_fp16.union(twins[x] for x in span if x in self.in_fp16)
                 cost = self._ms(layers, in_fp16, wider) - self._ms(layers, self.in_fp16)
                 upgrade = Upgrades(copies=frozenset({(self.labels[span[0]], count)}))
                 yield Offer(upgrade, lossy, sum(self.losses[x] for x in lossy) - sum(after), cost)
-
-    def _is_dithered(self, x: Tensor) -> bool:
-        node = self.producers[x]
-        return node.is_op("Conv") or (node.inputs[0] in self.followers and self._is_dithered(node.inputs[0]))
 
     def _of_scales(self) -> Iterator[Offer]:
         quantised, calibrator = self.quantised, self.quantised.calibrator

@@ -11,6 +11,7 @@ import numpy as np
 from operators.ir import Array, Bounds, Graph, Node, Tensor
 from operators.ir.kinds import ACTIVATIONS, ELEMENTWISE
 from rewriter.groups import Groups
+from rewriter.lower.int8.derive import rectified
 from rewriter.lower.int8.sensitivity import has_fixed_weights
 from rewriter.lower.int8.statistics import channels_of, is_feature_map
 
@@ -68,6 +69,18 @@ def _keeps_copies_apart(node: Node) -> bool:
 
 def _has_one_width(tensors: Sequence[Tensor]) -> bool:
     return len(set(map(channels_of, tensors))) == 1
+
+
+def finer_by(graph: Graph, counts: Mapping[Tensor, int]) -> dict[Tensor, float]:
+    """Returns how many times smaller each tensor's rounding error gets with so many copies.
+
+    A Conv's copies are rounded at even offsets. Behind it their errors are only independent, which gains less.
+    """
+    dithered = {node.outputs[0] for node in graph.nodes if node.is_op("Conv")}
+    for x, y in rectified(graph).items():
+        if x in dithered:
+            dithered.add(y)
+    return {x: k if x in dithered else k**0.5 for x, k in counts.items()}
 
 
 def with_copies(layers: Sequence[Node], counts: Mapping[Tensor, int]) -> tuple[list[Node], dict[Tensor, Tensor]]:
