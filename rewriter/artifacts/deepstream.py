@@ -80,6 +80,9 @@ def config(frames: Frames, program: Program, model: Path, model_digest: str) -> 
     outputs = [_list_item(y.name) for y in program.core.outputs]
     if not {name for name in present.get("output-blob-names", "").split(";") if name} <= {*outputs}:
         keys["output-blob-names"] = ";".join(outputs)
+    formats = [entry for entry in present.get("output-io-formats", "").split(";") if entry]
+    if formats != (current := [entry for entry in formats if entry.rsplit(":", 2)[0] in outputs]):
+        keys["output-io-formats"] = ";".join(current) or None
     keys |= {key: value for key, value in _of_application(present).items() if key not in present}
 
     changes = {key: None if value is None else str(value) for key, value in keys.items()}
@@ -87,7 +90,10 @@ def config(frames: Frames, program: Program, model: Path, model_digest: str) -> 
     properties = {key: value for key, value in changes.items() if value is not None}
     properties |= {key: present[key] for key in _OF_THE_USER if key in present}
     summary = DeepStream(file=str(program.job.deepstream), properties=properties, gains=frames.gains)
-    return Config(data, summary, list(_notices(program, engine, pins)))
+    notices = list(_notices(program, engine, pins))
+    if any(not entry.endswith(":fp32:chw") for entry in current):
+        notices.append("Let nvinfer build the engine: the trtexec command does not follow your output-io-formats.")
+    return Config(data, summary, notices)
 
 
 def _pins(program: Program, engine: EngineSpec) -> dict[str, str]:

@@ -126,6 +126,15 @@ def test_the_users_config_is_updated_in_place(encoding, newline):
     assert CONFIG.read_bytes() == first
 
 
+def test_formats_are_kept_only_for_the_models_outputs():
+    CONFIG.write_text("[property]\noutput-io-formats=gone:fp16:chw;y:fp16:chw16")
+    assert any("output-io-formats" in notice for notice in write().notices)
+    assert keys()["output-io-formats"] == "y:fp16:chw16"
+    CONFIG.write_text("[property]\noutput-io-formats=gone:fp16:chw")
+    assert not any("output-io-formats" in notice for notice in write().notices)
+    assert "output-io-formats" not in keys()
+
+
 def test_network_type_is_written_only_if_it_is_absent():
     write()
     assert (keys()["network-type"], keys()["output-tensor-meta"]) == ("100", "1")
