@@ -7,7 +7,7 @@ import numpy as np
 
 from operators.base import Builder, Case, Decomposition, Input, Node, Tensor, require, weights
 from operators.base.terms import SPELLED_OUT, wide
-from operators.decompositions.exponential import Exp
+from operators.ir import bounds
 
 _LARGEST_AT_THRESHOLD = 16  # it is subtracted again, and FP16 rounds a larger value by over 1% of a result near 1
 _ROUNDINGS = 4  # of the threshold or of the result, by which the branches may miss each other
@@ -44,11 +44,6 @@ class Threshold(Decomposition):
         yield _between_layers(swish, t=three, c=sixth, z=zero)
         yield _between_layers("p = Greater(x, t)  y = Where(p, x, z)", t=one, z=zero).declined("jumps")
 
-    def error_near_zero(self, node: Node) -> float:
-        steps = (*node["above"].steps, *node["below"].steps)
-        owners = {"Exp": Exp(), self.name: self}
-        return max((owners[step.op].error_near_zero(step) for step in steps if step.op in owners), default=0)
-
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         return self._joined(b, node, *node.inputs)
 
@@ -69,7 +64,11 @@ class Threshold(Decomposition):
         if above.result.is_constant or below.result.is_constant:
             return lower if above.result.is_constant else upper
         require(np.abs(high).max() <= _LARGEST_AT_THRESHOLD, "its value at the threshold is too large for FP16")
-        return (upper - high if high.any() else upper) + lower
+        if not high.any():
+            return upper + lower
+        # Subtracting f(t) and adding it again rounds small values away, so it is done to a branch that has none.
+        shifted, intact = (lower, upper) if bounds.is_clear_of_zero(lower) else (upper, lower)
+        return shifted - high + intact
 
     def _applied(self, b: Builder, branch: Branch, x: Tensor) -> Tensor:
         """Returns the branch's result for another operand. For a constant, that is a constant."""
@@ -79,5 +78,5 @@ class Threshold(Decomposition):
             if step.op == self.name:
                 values[step.outputs[0]] = self._joined(b, step, *operands)
             else:
-                values[step.outputs[0]] = b.op(step.op, *operands)
+                values[step.outputs[0]] = b.op(step.op, *operands, opset=step.opset, **step.attrs)
         return values.get(branch.result, branch.result)

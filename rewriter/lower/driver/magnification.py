@@ -35,13 +35,21 @@ def magnified(graph: Graph, registry: Registry) -> dict[Node, Decline]:
         need = min((needs[y] for y in node.writes if y in needs), key=lambda need: need.size, default=None)
         # A small sum implies small terms only if no term is negative.
         if need and (not need.summed or bounds.of(node.outputs[0]).low >= 0):
-            error = max((each.error_near_zero(node) for each in registry.candidates(node, Serves.DLA)), default=0)
+            error = _error_near_zero(node, registry)
             if error > _WORST_RELATIVE_ERROR * need.size:
                 later = f"{need.of.op} {need.of.label}"
                 found[node] = Decline(f"its DLA form is off by {error:.0e} near 0, which {later} would magnify")
         for tensor, own in _needs_of_operands(node, need):
             needs[tensor] = min(own, needs.get(tensor, own), key=lambda need: need.size)
     return found
+
+
+def _error_near_zero(node: Node, registry: Registry) -> float:
+    if node.op == "Threshold" and node.members:  # it is exact, but the steps of its branches may not be
+        return max(
+            (_error_near_zero(step, registry) for step in (*node["above"].steps, *node["below"].steps)), default=0
+        )
+    return max((each.error_near_zero(node) for each in registry.candidates(node, Serves.DLA)), default=0)
 
 
 def _needs_of_operands(node: Node, need: _Need | None) -> Iterator[tuple[Tensor, _Need]]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers import model
-from model_helpers import assert_same_numbers, normal, ops
+from model_helpers import assert_same_numbers, normal, ops, run
 from random_graphs import random_model
 
 from rewriter import check, rewrite
@@ -15,6 +15,13 @@ def whole_on_dla(source, **options):
     report = rewrite(source, **options)
     assert report.verification.status == "passed" and not report.after.gpu_layers
     return report
+
+
+def between_convs(spelling, opset=17):
+    """Returns a model in which these nodes make `a` of `c`."""
+    numbers = {"zero": np.float32(0), "one": np.float32(1), "tenth": np.float32(0.1), "shape": [1, 4, 5, 6]}
+    text = f"(float[1,4,5,6] x) => (y) {{ c = Conv(x, w)  {spelling}  y = Conv(a, w) }}"
+    return model(text, opset, w=(4, 4, 1, 1), slope=normal(4, 1, 1) / 5, **numbers)
 
 
 @pytest.mark.parametrize(("version", "fails"), [("8.6", False), ("10.3", True), ("10.7", False)])
@@ -73,13 +80,40 @@ def test_cuts_and_a_concat_that_only_reorder_channels_go_into_the_weights(parts)
         ("p = LessOrEqual(c, zero)  n = Mul(c, tenth)  a = Where(p, n, c)", ["LeakyRelu"]),
         ("p = Less(zero, c)  a = Where(p, c, zero)", ["Relu"]),
         ("p = Greater(c, zero)  e = Exp(c)  n = Sub(e, one)  a = Where(p, c, n)", None),
+        ("p = Greater(c, zero)  m = Min(c, zero)  e = Exp(m)  n = Sub(e, one)  a = Where(p, c, n)", None),
+        ("p = Greater(c, zero)  n = Elu<alpha=0.5>(c)  u = Add(c, c)  a = Where(p, u, n)", None),
+        ("p = Greater(c, zero)  n = Mul(c, slope)  i = Where(p, c, n)  q = Less(c, one)  a = Where(q, i, one)", None),
+        ("i = Identity(c)  p = Less(i, zero)  e = Expand(p, shape)  a = Where(e, zero, c)", ["Relu"]),
+        ("p = Greater(c, zero)  m = Cast<to=1>(p)  a = Mul(m, c)", ["Relu"]),
+        ("s = Tanh(c)  p = Greater(c, s)  a = Where(p, c, s)", ["Tanh", "Max"]),
+        ("s = Tanh(c)  p = Less(c, s)  q = Not(p)  a = Where(q, s, c)", ["Tanh", "Min"]),
     ],
 )
-def test_an_activation_that_is_spelled_with_where(spelling, layers):
-    text = f"(float[1,4,5,6] x) => (y) {{ c = Conv(x, w)  {spelling}  y = Conv(a, w) }}"
-    numbers = {"zero": np.float32(0), "one": np.float32(1), "tenth": np.float32(0.1)}
-    report = whole_on_dla(model(text, w=(4, 4, 1, 1), slope=normal(4, 1, 1) / 5, **numbers))
+def test_an_activation_that_is_spelled_with_a_comparison(spelling, layers):
+    report = whole_on_dla(between_convs(spelling))
     assert layers in (None, ops(report.model)[1:-1])
+
+
+def test_a_branch_is_read_at_its_own_opset():
+    whole_on_dla(between_convs("p = Greater(c, zero)  n = Clip<min=-0.5, max=0.25>(c)  a = Where(p, c, n)", opset=9))
+
+
+def test_a_branch_that_falls_to_zero_keeps_its_small_values():
+    text = """(float[1,1,1,3] x) => (y) {
+        c = LeakyRelu(x)  p = Greater(c, zero)  n = Neg(c)  e = Exp(n)  s = Sub(one, c)  y = Where(p, e, s) }"""
+    result = whole_on_dla(model(text, zero=np.float32(0), one=np.float32(1))).model
+    x = np.array([[[[5, 8, 9.5]]]], np.float32)
+    np.testing.assert_allclose(run(result, x=x)[0], np.exp(-x), rtol=1e-4)
+
+
+def test_an_approximate_branch_stays_where_a_log_would_magnify_its_error():
+    spelling = "p = Greater(c, zero)  e = Elu(c)  n = Abs(e)  i = Where(p, c, n)  a = Log(i)"
+    assert "Elu" in ops(rewrite(between_convs(spelling), verify=False).model)
+
+
+def test_a_where_that_may_remove_nan_from_either_operand_stays():
+    text = "(float[1,4,5,6] x, float[1,4,5,6] z) => (y) { r = Tanh(x)  p = Less(r, z)  y = Where(p, z, r) }"
+    assert "Where" in ops(rewrite(model(text)).model)
 
 
 def test_a_where_that_may_remove_nan_from_an_input_stays():
