@@ -29,6 +29,7 @@ class Speed:
     silu_factor: float  # how many times longer they take in a pass with x * sigmoid(x)
     dram_gb_per_s: float
     pass_ms: float  # the setup time of one hardware pass
+    slice_ms: float  # the same for a Slice
     loadable_ms: float
     trip_ms: float  # the extra time for a loadable that exchanges data with the GPU
     reformat_ns: float  # the reformat time per value exchanged
@@ -121,6 +122,7 @@ _ORIN_SPEED = Speed(
     silu_factor=1.5,
     dram_gb_per_s=50,
     pass_ms=0.0045,
+    slice_ms=0.0017,
     loadable_ms=0.09,
     trip_ms=0.06,
     reformat_ns=0.065,

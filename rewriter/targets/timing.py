@@ -103,7 +103,8 @@ def price(each: Pass, speed: Speed, int8: bool, entering: Collection[Tensor] = (
         read[0] = written
     moved = sum(read) + written
     busy = max(cycles / speed.mhz / 1e3, moved / speed.dram_gb_per_s / 1e6)
-    fixed = speed.pass_ms * result.dims[0] * len(each.writes)  # a Split is a Slice for each of its results
+    setup_ms = speed.slice_ms if head.op in SLICES else speed.pass_ms
+    fixed = setup_ms * result.dims[0] * len(each.writes)  # a Split is a Slice for each of its results
     spread = _UNMEASURED_SPREAD if head.op in _NEVER_TIMED else _MEASURED_SPREAD
     return Price(
         busy + fixed, busy / spread + fixed / _UNMEASURED_SPREAD, busy * spread + fixed * _UNMEASURED_SPREAD, moved

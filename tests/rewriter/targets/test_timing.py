@@ -31,6 +31,12 @@ def test_published_times_of_single_layers_are_within_the_range(x, w, attributes,
     assert getattr(ms.low, precision) < published < getattr(ms.high, precision)
 
 
+def test_a_split_into_many_small_parts_costs_what_a_board_measured():
+    parts = ", ".join(f"p{k}" for k in range(256))
+    ms = check(model(f"(float[1,512,1,1] x) => ({parts}) {{ {parts} = Split<axis=1>(x) }}")).before.ms
+    assert ms.fp16 - sum(ms.loadables) == pytest.approx(256 * 0.0017, rel=0.05)
+
+
 def test_layers_fuse_into_passes_whose_times_add_up():
     after = rewrite(convs(4), verify=False).after
     assert after.ms.passes == 4 and after.ms.fp16 > 10 * after.ms.int8
