@@ -103,6 +103,8 @@ def transpose(x: Value, perm: Sequence[int]) -> Value:
 
 
 def expand(layers: Layers, x: Value, shape: Shape) -> Value:
+    if x.shape != shape:
+        x = short_enough(layers, x)  # once it repeats, it could be cut only after entering DLA whole
     x = reshape(layers, x, (1,) * (len(shape) - len(x.shape)) + x.shape)
     if isinstance(x, View):
         return x if x.shape == shape else x.through(x.layout.expand(shape))

@@ -35,12 +35,19 @@ def _lengths_beside_pools(graph: Graph, batch: int, limits: Limits) -> frozenset
     """Returns the lengths above DLA's limit in pooled tensors that have no stored axis to spare, as pillars have."""
     found: set[int] = set()
     for node in graph.nodes:
-        if (node.is_op(*POOLS, "Softmax") or node.op.startswith("Reduce")) and node.inputs and node.inputs[0].is_static:
+        if _needs_a_whole_axis(node) and node.inputs and node.inputs[0].is_static:
             dims = node.inputs[0].dims
             stored = dims[1:] if dims[:1] == (batch,) and batch <= limits.batch else dims
             if sum(length > 1 for length in stored) >= len((C, H, W)):
                 found.update(length for length in stored if length > limits.axis)
     return frozenset(found)
+
+
+def _needs_a_whole_axis(node: Node) -> bool:
+    """Returns whether the node pools, or does the like, as the wide Conv that ends some pillar encoders."""
+    if node.is_op("Conv"):
+        return node.inputs[1].is_constant and any(length > 1 for length in node.inputs[1].dims[2:])
+    return node.is_op(*POOLS, "Softmax") or node.op.startswith("Reduce")
 
 
 def is_concat_of_vectors(node: Node) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from operators.decompositions.correlation import is_correlation
 from operators.ir import Decline, Graph, Hold, Node, Tensor, bounds
 from operators.ir.decline import BatchDecline, RangeDecline, SizeDecline
 from operators.ir.kinds import SHUFFLES
@@ -172,6 +173,13 @@ def _without_constant_copies(graph: Graph) -> Graph:
     return graph.with_nodes([node for node in graph.nodes if node not in copies])
 
 
+def _false_correlations(graph: Graph, before: Placement) -> dict[Node, Decline]:
+    """Returns the depthwise Convs whose kernel only looks like an activation, as one behind a DequantizeLinear does."""
+    fixed = {y for node in before.on("constant") for y in node.writes}
+    convs = (node for node in graph.nodes if fixed and node.is_op("Conv") and node.inputs[1] in fixed)
+    return dict.fromkeys(filter(is_correlation, convs), NoOperator())
+
+
 def _plan(graph: Graph, recognised: Graph, target: DlaTarget, policy: Policy, entry: Entry, before: Placement) -> _Plan:
     """Emits the graph, drops the regions that are not worth it, and repeats until none is dropped.
 
@@ -179,6 +187,7 @@ def _plan(graph: Graph, recognised: Graph, target: DlaTarget, policy: Policy, en
     """
     old = cost(graph.nodes, before)
     kept = certain_islands(recognised, before, policy) | with_members(magnified(recognised, policy.registry), before)
+    kept |= _false_correlations(recognised, before)
     while True:
         emission = emit(recognised, target, policy, entry, kept)
         dropped = emission.stuck

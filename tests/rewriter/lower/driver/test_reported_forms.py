@@ -73,6 +73,23 @@ def test_cuts_and_a_concat_that_only_reorder_channels_go_into_the_weights(parts)
     assert ops(whole_on_dla(source).model) == ["Relu", "Conv"]
 
 
+def reversing(shape, axis, parts, tail, **constants):
+    """Returns a model that cuts `r` into equal parts, and joins them backwards as `c`."""
+    names = [f"p{k}" for k in range(parts)]
+    body = f"{', '.join(names)} = Split<axis={axis}>(r)  c = Concat<axis={axis}>({', '.join(names[::-1])})"
+    return model(f"(float[{shape}] x) => (y) {{ r = Relu(x)  {body}  {tail} }}", **constants)
+
+
+def test_so_do_channels_on_the_last_axis():
+    result = whole_on_dla(reversing("1,7,512", -1, 256, "y = MatMul(c, w)", w=(512, 4))).model
+    assert [op for op in ops(result) if op not in ("Reshape", "Transpose")] == ["Relu", "Conv"]
+
+
+def test_a_reordering_that_no_weights_take_is_not_made_slower():
+    report = whole_on_dla(reversing("1,256,20,20", 1, 32, "y = Add(c, r)"))
+    assert report.after.ms.fp16 <= report.before.ms.fp16
+
+
 @pytest.mark.parametrize(
     ("spelling", "layers"),
     [
@@ -127,6 +144,18 @@ def test_a_where_that_may_remove_nan_from_an_input_stays():
 def test_a_pool_beside_an_axis_that_is_too_long(pool):
     text = f"(float[1,3,9000,4] x) => (y) {{ c = Conv(x, w)  r = Relu(c)  y = {pool}(r) }}"
     assert not whole_on_dla(model(text, w=(2, 3, 1, 1))).after.doubtful
+
+
+@pytest.mark.parametrize("end", ["m = Mul(r, mask)  y = MaxPool<kernel_shape=[1,4]>(m)", "y = Conv(r, v)"])
+def test_pillars_that_are_masked_or_end_in_a_wide_conv_need_no_shuffle(end):
+    text = f"(float[1,3,9000,4] x, float[1,1,9000,4] mask) => (y) {{ c = Conv(x, w)  r = Relu(c)  {end} }}"
+    assert not whole_on_dla(model(text, w=(2, 3, 1, 1), v=(2, 2, 1, 4))).after.doubtful
+
+
+def test_quantised_weights_are_not_taken_for_a_trackers_kernel():
+    text = "(float[1,8,9,9] x) => (y) { w = DequantizeLinear(q, scale)  y = Conv<group=8>(x, w) }"
+    source = model(text, q=(30 * normal(8, 1, 3, 3)).astype(np.int8), scale=np.float32(0.1))
+    assert ops(rewrite(source).model) == ["DequantizeLinear", "Conv"]
 
 
 def test_the_weights_that_the_parser_needs_leave_the_budget_to_dla():
