@@ -88,7 +88,6 @@ def _in_rounds(graph: Graph, target: DlaTarget, policy: Policy, opset: int) -> O
     """Repeats the rewrite until the graph stops changing. Each kept round lowers the cost; most models need one."""
     legal, notices, oversized = None, [], dict[str, Decline]()
     for _ in range(_MOST_ROUNDS):
-        graph = with_focus_in_convs(graph, target, policy)
         # Without approximations only part of a norm could go to DLA, and its squares would overflow there.
         holds = spelled_norms(graph) if policy.exact else {}
         graph = with_holds(graph, holds | small_values(graph) | index_arithmetic(graph) | marked_nodes(graph))
