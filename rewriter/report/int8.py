@@ -78,7 +78,7 @@ def _output(output: OutputError) -> str:
     parts = ", ".join(f"{part.error:.1%} in [{':, ' * part.axis}{part.start}:{part.stop}]" for part in output.parts)
     said = [f"rms error {parts}" if parts else f"rms error {output.error:.1%} of its standard deviation"]
     if output.source_error is not None:
-        said[0] += f" (the Q/DQ model's: {output.source_error:.1%})"
+        said[0] += f" (the quantised original's: {output.source_error:.1%})"
     if output.agreement is not None:
         form = _AGREEMENTS.get(output.measure or "")
         agreement = form.format(percent(output.agreement)) if form else f"a cosine similarity of {output.agreement:.4f}"
