@@ -52,8 +52,8 @@ def _without_overhang(pool: Node) -> Node:
     kernel, overhang = np.array(pool["kernel_shape"]), np.maximum(missing, 0)
     begins, ends = np.array([(window.before, window.after) for window in windows]).T
     if pool.attrs.get("count_include_pad") and pool.opset >= _AVERAGES_DROP_OVERHANG:
-        require(all(window.dilation == 1 for window in windows), "a shorter window would have more positions")
-        kernel = kernel - overhang
+        require(all(w.dilation <= w.stride for w in windows), "a shorter window would have more positions")
+        kernel = kernel + overhang // [-window.dilation for window in windows]  # less the taps that overhang
     else:
         ends = ends + overhang
     require((np.maximum(begins, ends) < kernel).all(), "its padding exceeds its window")

@@ -44,6 +44,7 @@ def _windows(node: Node) -> list[_Window]:
     windows = []
     for axis, w in enumerate(windows_of(node, kernel), 2):
         overhang = 0
+        require(node.get("ceil_mode") or not x.is_static or w.outputs(x.dims[axis]) > 0, "its window exceeds its input")
         if rounds_up and w.stride > 1:
             room = x.length(axis) + w.before + w.after - w.extent
             last = ceil_div(room, w.stride) * w.stride

@@ -167,6 +167,18 @@ def test_the_weights_that_the_parser_needs_leave_the_budget_to_dla():
     assert rewrite(report.model).model == report.model
 
 
+@pytest.mark.parametrize(
+    "pool",
+    [
+        "AveragePool<kernel_shape=[4], strides=[2], dilations=[2], pads=[1,2], count_include_pad=1>",
+        "MaxPool<kernel_shape=[3], strides=[6], dilations=[3]>",
+    ],
+)
+def test_a_dilated_window_that_is_longer_than_its_input_keeps_its_one_result(pool):
+    source = model(f"(float[1,2,3] x) => (y) {{ y = {pool}(x) }}", opset=19)
+    assert_same_numbers(source, rewrite(source, verify=False).model, x=normal(1, 2, 3))
+
+
 def test_the_guard_of_an_input_counts_in_every_round():
     result = rewrite(source := random_model(620), verify=False).model
     assert rewrite(result, verify=False).model == result
