@@ -5,8 +5,10 @@
 Each page runs from top to bottom in a folder of its own. That starts with the example model as `model.onnx`, generated
 pictures in `photos`, and generated arrays in `samples`. Every `sh`, `python` and `console` block is run. In a `console`
 block, commands start with `$ `, and the other lines are replaced with what they print. A command must exit 0, unless it
-ends with a comment such as `# exits 1`. A comment on the line before a block changes what happens to it:
+ends with a comment such as `# exits 1`. A `text` block is left alone, and a block of any other kind needs a marker.
+A marker is a comment on the line before a block:
 
+    <!-- first: COMMAND -->      That command runs first, and is not shown.
     <!-- not run: REASON -->     It is skipped, for example because it needs a board.
     <!-- file: NAME -->          It is written to that file, for later commands to read.
     <!-- needs: NAME ... -->     It runs only with --downloads, on those files of that folder.
@@ -38,13 +40,14 @@ from rewriter import cli
 
 ROOT = Path(__file__).resolve().parents[1]
 BLOCK = re.compile(
-    r"^(?:<!-- (?P<marker>not run|file|needs|downloads): (?P<value>[^\n]*) -->\n)?"
+    r"^(?:<!-- (?P<marker>first|not run|file|needs|downloads): (?P<value>[^\n]*) -->\n)?"
     r"```(?P<language>\w*)\n(?P<body>.*?)^```$",
     re.MULTILINE | re.DOTALL,
 )
 SCREENSHOT = re.compile(r"<!-- screenshot: (\S+) -->\n!\[.*\]\((\S+)\)")
 COMMAND = r"((?:.*\\\n)*.+)"  # with its continuation lines
-ROUNDING_ERROR = re.compile(r"\d\.\de[-+]\d+")  # differs between CPUs, and between releases of ONNX Runtime
+# An error below 1e-4 differs between CPUs, and between releases of ONNX Runtime.
+ROUNDING_ERROR = re.compile(r"0\.0e\+00|\d\.\de-(?!0[0-4])\d+")
 COLUMNS, SAMPLES, WINDOW = 100, 4, "1200,868"
 
 
@@ -77,7 +80,7 @@ def inside(folder: Path):
 def run(command: str) -> str:
     """Returns what the command prints."""
     words = shlex.split(command.replace("\\\n", " "), comments=True)
-    if words[0] == "onnx-rewrite":  # in this process, since starting Python would take most of the time
+    if words[:1] == ["onnx-rewrite"]:  # in this process, since starting Python would take most of the time
         printed, code = io.StringIO(), 0
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
             try:
@@ -98,13 +101,15 @@ def run(command: str) -> str:
 
 def run_block(language: str, body: str) -> str:
     """Returns the block's new text."""
-    if language == "console":
+    if language == "console" and body.startswith("$ "):
         return "".join(f"$ {command}\n{run(command)}" for command in re.findall(rf"^\$ {COMMAND}", body, re.MULTILINE))
     if language == "sh":
         for command in re.findall(rf"^{COMMAND}", body, re.MULTILINE):
             run(command)
     elif language == "python":
         run(shlex.join([sys.executable, "-c", body]))
+    elif language != "text":
+        raise CommandError(f"this block is neither run nor marked as not run:\n```{language}\n{body}```")
     return body
 
 
@@ -132,7 +137,9 @@ def refresh_block(block: re.Match[str], downloads: Path | None) -> str:
         for name in value.split():
             link(downloads / name)
         body = run_block(language, body)
-    elif marker is None:
+    elif marker in (None, "first"):
+        if value:
+            run(value)
         body = run_block(language, body)
     return f"{block.string[block.start() : block.start('body')]}{body}```"
 
@@ -145,6 +152,8 @@ def take_screenshot(report: Path, picture: Path) -> None:
 def refreshed(page: Path, downloads: Path | None = None, screenshots: bool = False) -> str:
     """Runs the page's commands, and returns its text with their output."""
     text = page.read_text("utf-8")
+    if missed := re.search(r".*(```|~~~).*", BLOCK.sub("", text)):
+        raise CommandError(f"a block must start with ``` and a language, at the start of a line: {missed[0]!r}")
     with tempfile.TemporaryDirectory() as folder, inside(Path(folder)):
         write_examples()
         text = BLOCK.sub(lambda block: refresh_block(block, downloads), text)
@@ -175,6 +184,8 @@ def main(argv: list[str]) -> int:
             print(f"{page}: {error}")
             failed = True
             continue
+        if not downloads and (count := text.count("<!-- needs: ")):
+            print(f"{page.name}: blocks that were not run, since they need --downloads: {count}")
         if not args.check:
             page.write_text(text, "utf-8")
         elif lines := differences(page.read_text("utf-8"), text):

@@ -25,6 +25,20 @@ def test_an_unexpected_exit_fails(page, block, capsys):
     assert manual.main([str(page)]) == 1 and "exits" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    "text", ["```bash\ntrue\n```", "```\ntrue\n```", "```console\ntrue\n```", "- Step:\n\n  ```sh\n  true\n  ```"]
+)
+def test_a_block_that_would_not_be_run_fails(page, text):
+    page.write_text(f"{text}\n")
+    assert manual.main([str(page)]) == 1 and page.read_text() == f"{text}\n"
+
+
+def test_comments_and_a_hidden_first_command(page):
+    text = "<!-- first: echo made > a -->\n```sh\n# A comment.\ntest -s a\n```\n"
+    page.write_text(text)
+    assert manual.refreshed(page) == text
+
+
 def test_markers_write_files_and_skip_blocks(page):
     text = "<!-- not run: no board -->\n```sh\nfalse\n```\n<!-- file: a.toml -->\n```toml\nx = 1\n```\n"
     page.write_text(f"{text}```console\n$ cat a.toml\n```\n")
@@ -42,3 +56,4 @@ def test_downloads_are_used_only_when_a_folder_is_given(page, tmp_path):
 def test_only_rounding_errors_may_differ():
     assert not manual.differences("error 1.3e-05 in 2 layers", "error 9.1e-06 in 2 layers")
     assert manual.differences("error 1.3e-05 in 2 layers", "error 1.3e-05 in 3 layers")
+    assert manual.differences("error 1.3e-05", "error 1.3e-02")
