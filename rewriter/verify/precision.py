@@ -32,7 +32,7 @@ POOR = 5e-2  # an rms error above this gets a warning, even if the original has 
 MAX_SAMPLES = 16  # limit on the user's samples, of which there may be thousands for calibration
 MAX_NODES = 20_000  # the emulated model has several times as many nodes
 MAX_WEIGHTS = 2**27  # elements; the emulation holds them all in memory, as float32
-_MAX_NAMED = 6
+_MAX_NAMED = 6  # nodes; nobody would type more --skip options
 _PROBABILITIES = ("Sigmoid", "Softmax")  # where they are all near 0, FP16 loses them and no harm is done
 
 
@@ -82,7 +82,7 @@ class _Check:
         is_harmed = any(error.rewritten > HARMLESS for error in errors)
         if overflows and not inherited:
             summary = f"In FP16 the rewritten model overflows, first at {overflows[0].where}."
-            fault = _fault(summary, True, self.rewritten_at(overflows[0]))
+            fault = HalfFault(summary, True, self.rewritten_at(overflows[0]))
         elif overflows and self.real and is_harmed:
             fault = HalfFault(
                 f"In FP16 the samples overflow, in the original too, first at {overflows[0].where}.", True
@@ -149,14 +149,22 @@ class _Check:
         reached = probe.downstream(self.pair.truth.proto.graph.node, [tensor])
         errors = [each for each in worse.values() if each.name in reached] or [*worse.values()]
         error, graphs = max(errors, key=lambda each: each.rewritten), self.graphs
-        summary = (
-            f"In FP16 the rewritten model is clearly worse: {error.name!r} has an rms error of "
-            f"{error.rewritten:.1e}, against the original's {error.original:.1e}. "
-            f"It starts at layer {self.pair.producer(tensor)!r}."
-        )
         severe = any(each.rewritten > max(FAR_WORSE * each.original, SEVERE) for each in errors)
         skip = (suspects(*graphs, tensor, agreeing)[0] or suspects(*graphs, tensor, set())[0]) if graphs else ()
-        return _fault(summary, severe, skip)
+        summary = (
+            f"In FP16 the rewritten model is clearly worse: {error.name!r} has an rms error of "
+            f"{error.rewritten:.1e}, against the original's {error.original:.1e}."
+        )
+        if tensor in worse and len(skip) > _MAX_NAMED:  # it shows only in an output, so the suspects say little
+            summary += " The cause was not traced to one layer."
+        else:
+            summary += f" It starts at layer {self.pair.producer(tensor)!r}."
+        if 0 < len(skip) <= _MAX_NAMED and not severe:
+            flags = shlex.join(word for node in skip for word in ("--skip", node))
+            summary += f" {flags} avoids it, but leaves more on the GPU."
+        elif not self.real:
+            summary += " Give --load-inputs to measure it on real data."
+        return HalfFault(summary, severe, skip)
 
     def ruin(self, errors: Sequence[HalfError], worst: Mapping[str, Feed]) -> tuple[HalfFault, str] | None:
         """Returns the fault of a result that is useless in FP16, however the original fares, and where it starts."""
@@ -174,12 +182,6 @@ class _Check:
             "Rescale the model there, or cut that part off with --inputs or --outputs."
         )
         return HalfFault(summary, severe=True), found[0]
-
-
-def _fault(summary: str, severe: bool, skip: tuple[str, ...]) -> HalfFault:
-    flags = shlex.join(word for node in skip[:_MAX_NAMED] for word in ("--skip", node))
-    more = f" and the {len(skip) - _MAX_NAMED:,} more in a JSON --report" if skip[_MAX_NAMED:] else ""
-    return HalfFault(f"{summary} {flags}{more} avoids it." if skip and not severe else summary, severe, skip)
 
 
 def _is_worse(rewritten: float, original: float) -> bool:

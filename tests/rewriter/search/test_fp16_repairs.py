@@ -74,6 +74,14 @@ def test_a_slight_loss_is_borne_only_where_dla_alone_was_asked_for(lossy_neg):
     assert not fault.severe and "--skip Neg_0 avoids it" in fault.summary
 
 
+def test_a_loss_with_many_suspects_gets_no_list_of_options(lossy_neg):
+    lossy_neg(40)
+    body = " ".join(f"t{i + 1} = Transpose<perm=[0,1,3,2]>(t{i})" for i in range(8))
+    source = model(f"(float[1,8,8,8] t0) => (float[1,512] y) {{ {body}  f = Flatten(t8)  y = Neg(f) }}")
+    fault = rewrite(source, strict=True, dla_io=True).verification.fp16_fault
+    assert len(fault.skip) > 6 and "--skip" not in fault.summary and "--load-inputs" in fault.summary
+
+
 @pytest.mark.parametrize("release", ["8.6", "10.3", "11.0"])
 @pytest.mark.parametrize("real", [True, False])
 def test_gpu_layers_that_overflow_stay_in_float32(release, real):
