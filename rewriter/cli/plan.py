@@ -11,7 +11,7 @@ from rewriter.cli import options
 from rewriter.cli.status import status_line
 
 
-@click.command(cls=options.GroupedCommand, short_help="Share out several models between DLA's cores and the GPU.")
+@click.command(cls=options.GroupedCommand, short_help="Distribute several models over DLA's cores and the GPU.")
 @click.argument("board", metavar="BOARD.toml", type=options.PATH)
 @click.argument("folder", metavar="[DIR]", type=options.PATH, required=False)
 @options.of_job(*options.TARGET, "kit", "verify", "reports")

@@ -23,7 +23,7 @@ def build(file: ModelFile, input_shapes: InputShapes | None = None, spec: Engine
     if spec and spec.dla_core is not None and engine.dla_cores():
         device = " for DLA, as the command would"
     elif spec and spec.dla_core is not None:
-        spec, device = engine.on_the_gpu(spec), " for the GPU, having no DLA"
+        spec, device = engine.on_the_gpu(spec), " for the GPU, since there is no DLA here"
         if spec.cache and engine.is_rtx():
             device += ", and without the cache"
     failures = []

@@ -207,7 +207,7 @@ def _in_folder(folder: Path, interface: _Interface, preprocessing: Preprocessing
     if preprocessing.for_scales:
         _screen(((str(path), _feeds_in(path, interface)) for path in paths), str(folder), interface)
     notice = f"Read {counted(len(paths), 'file')} of inputs in {folder}, and skipped {len(files) - len(paths):,}."
-    notice += f" No inputs of this model: {sample(unfit)}." if unfit else ""
+    notice += f" Not inputs of this model: {sample(unfit)}." if unfit else ""
     return LazySamples(list(counts.values()), lambda part: _feeds_in(paths[part], interface), notice)
 
 
@@ -247,7 +247,8 @@ def _pictures(
         with _as_input_error(readable[part * reader.batch]):
             return [{name: reader.read(readable[part * reader.batch :][: reader.batch])}]
 
-    notice = f"Read {counted(len(readable), 'picture')} and skipped {counted(files - len(readable), 'file')}: {reader}."
+    skipped = f" and skipped {counted(files - len(readable), 'file')}" if files > len(readable) else ""
+    notice = f"Read {counted(len(readable), 'picture')}{skipped}: {reader}."
     more = ", ..." if len(broken) > _MAX_NAMED else ""
     notice += f" Broken: {', '.join(broken[:_MAX_NAMED])}{more}." if broken else ""
     return _Pictures([1] * ceil_div(len(readable), reader.batch), read, notice)

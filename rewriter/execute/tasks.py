@@ -128,7 +128,7 @@ class Boxes(Task):
     measure = "average precision"
 
     def __init__(self, head: detections.Rows | detections.Queries) -> None:
-        super().__init__(head.name, f"boxes as {head.style} gives them")
+        super().__init__(head.name, f"{head.style} boxes")
         self.head, self.precision = head, detections.AveragePrecision()
 
     def add(self, want: Values, got: Values) -> None:

@@ -62,8 +62,8 @@ def given_scales(model: Model, target: Target, job: Job, has_samples: bool) -> G
         )
     if isinstance(target, DlaTarget) and job.qdq:
         notices.append(
-            f"It is unconfirmed that Q/DQ nodes give INT8 on DLA under TensorRT {target.version}, "
-            "and where they must stand: read the build log."
+            f"It is unconfirmed that these Q/DQ nodes give INT8 on DLA under TensorRT {target.version}. "
+            "Check that in the build log."
         )
     return Given(model.with_graph(graph), amaxes, had_qdq or was_dynamic, tuple(notices))
 
@@ -92,8 +92,8 @@ def _removal_notices(removed: qdq.Dequantised) -> Iterator[str]:
     if removed.asymmetric:
         yield (
             f"The zero point of {counted(len(removed.asymmetric), 'tensor')} is not 0, and DLA has none, so their "
-            f"steps are up to twice as coarse. {counted(len(removed.restored), 'Clip')} now saturate as they did. "
-            "Quantising symmetrically avoids both."
+            f"steps are up to twice as coarse. Added {counted(len(removed.restored), 'Clip')} where the model relied "
+            "on saturation. Quantising symmetrically avoids both."
         )
 
 

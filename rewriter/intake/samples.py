@@ -42,7 +42,7 @@ def load_samples(source: Source, job: Job, shapes: InputShapes, work: int) -> Lo
         return Loaded(SampleSets.of(()))
     feeds, notices, is_guess, starts = _read(job.load_inputs, source, job, shapes)
     if is_guess:
-        notices = [*notices, "Without --mean and --std the pictures show no range, so no rewrite rests on one."]
+        notices = [*notices, "Without --mean and --std, the pictures were not used for rewrites that need a range."]
     if not job.states:
         return Loaded(SampleSets.of(feeds, searched=bool(job.tune or job.max_error)), notices, is_guess)
     start = "the first one's state" if set(job.states.values()) <= feeds[0].keys() else "zeros"

@@ -57,7 +57,7 @@ def edited(file: ModelFile, job: Job, registry: Registry, *, static: bool) -> So
             shapes = shapes_at(file, wanted[0]) | dict(shapes)
         else:
             notices = (
-                f"The batch is declared open, but the model's constants hold a batch of {traced}. "
+                f"The batch is declared dynamic, but the model's constants hold a batch of {traced}. "
                 "That size is used, and --input-shape changes it.",
             )
         if wanted or static:

@@ -77,7 +77,9 @@ def read_board(path: Path, given: Mapping[str, Any]) -> BoardFile:
     top = overridden(top, given, OPTIONS)
     job = _job(top, path, str(path))
     if job.target == "tensorrt":
-        raise InputError(f"{path}: a plan shares out DLA's cores, so its target is dla-orin or dla-xavier.")
+        raise InputError(
+            f"{path}: a plan distributes models over DLA's cores, so its target is dla-orin or dla-xavier."
+        )
     common = {name: value for name, value in top.items() if name not in ("kit", "reports")}
     members = [_member(each, number, path, common, shared, given) for number, each in enumerate(tables, 1)]
     names = [member.name.lower() for member in members]  # some file systems ignore case

@@ -45,11 +45,11 @@ class Job:
 
     max_ms: float | None = _limit(POSITIVE, "MS", "Give DLA only what fits this estimated time.", dla_only=True)
     max_loadables: int | None = _limit(COUNT, "N", "Keep on DLA only the N pieces with the most work.", dla_only=True)
-    max_error: float | None = _limit(POSITIVE, "X", "Use INT8 as far as this error allows.", implies="int8")
+    max_error: float | None = _limit(POSITIVE, "X", "The largest INT8 error to accept. Implies --int8.", implies="int8")
     strict: bool = _limit(FLAG, "", "Fail if a layer is left on the GPU, or the result was not verified.")
 
     input_shapes: Mapping[str, Sequence[int]] = _model(
-        kinds.SHAPES, "NAME:1x3x224x224", "The shape of an input, open or not.", key="input-shape"
+        kinds.SHAPES, "NAME:1x3x224x224", "The shape of an input, dynamic or not.", key="input-shape"
     )
     inputs: Sequence[str] = _model(NAMES, "TENSOR,...", "Keep only what lies after these tensors.")
     outputs: Sequence[str] = _model(NAMES, "TENSOR,...", "Keep only what computes these tensors.")
@@ -57,7 +57,7 @@ class Job:
         kinds.CONSTANTS, "NAME=VALUE", "Make an input a constant: a number, a list or a .npy file.", key="set-input"
     )
 
-    exact: bool = _rewrites(FLAG, "", "Use no approximations, not even those finer than FP16 resolves.")
+    exact: bool = _rewrites(FLAG, "", "Use no approximations, even if they are more precise than FP16.")
     all_dla: bool = _rewrites(FLAG, "", "Also rewrite what costs much more work on DLA, such as attention.")
     only: Sequence[str] = _rewrites(NAMES, "OP", "Rewrite only this operator.")
     skip: Sequence[str] = _rewrites(NAMES, "OP_OR_NODE", "Leave this operator or node alone.")
@@ -69,14 +69,14 @@ class Job:
         "Real inputs: .npz, .npy, Polygraphy's JSON, or a folder of those, pictures or recordings.",
     )
     mean: Sequence[float] = _samples(PER_CHANNEL, "R,G,B", "Subtracted from pixels in 0..1, as in training.")
-    std: Sequence[float] = _samples(PER_CHANNEL, "R,G,B", "What then divides them: 1 for 0..1, 0.00392157 for 0..255.")
+    std: Sequence[float] = _samples(PER_CHANNEL, "R,G,B", "Then divides the pixels: 1 for 0..1, 0.00392157 for 0..255.")
     bgr: bool = _samples(FLAG, "", "The model takes blue first, and so do --mean and --std.")
     resize: str | None = _samples(_RESIZES, "HOW", "Fit pictures by stretch (the default), crop or letterbox.")
 
     fp16: bool = _precision(FLAG, "", "Write a float16 graph. Implied for DLA under TensorRT 11.")
     int8: bool = _precision(FLAG, "", "Use INT8, and write its calibration cache to OUT.cache.")
     calib: StrPath | None = _int8(PATH, "FILE", "Start from this calibration cache.")
-    tune: bool | None = _int8(kinds.CHOICE, "", "Tune the weights in any case. --no-tune keeps the float function.")
+    tune: bool | None = _int8(kinds.CHOICE, "", "Tune even if the error is small. --no-tune keeps the float results.")
     metric: StrPath | None = _int8(kinds.METRIC, "NAME", f"The error to limit: {kinds.METRIC.expected}.")
     keep_fp16: Sequence[str] = _int8(NAMES, "NODE", "Keep this node in FP16.")
     qdq: bool = _int8(FLAG, "", "Write Q/DQ nodes, for TensorRT 11 or the GPU, and no cache.")
@@ -88,7 +88,7 @@ class Job:
         PATH, "DIR", "Also write a C project that runs the loadable.", implies="standalone", dla_only=True
     )
     states: Mapping[str, str] = _buffers(
-        kinds.STATES, "OUTPUT=INPUT", "Store a state the same way going out as coming in.", key="state"
+        kinds.STATES, "OUTPUT=INPUT", "An output that is fed back as this input.", key="state"
     )
     dla_io: bool = _buffers(FLAG, "", "Make DLA's own tensors the inputs and outputs.")
     deepstream: StrPath | None = _application(PATH, "FILE", "Also write nvinfer's config file, or update yours.")

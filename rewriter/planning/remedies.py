@@ -18,14 +18,14 @@ def excesses(offers: Sequence[Offer], solution: Solution, hardware: Hardware) ->
     loads = solution.loads
     for core, (load, loadables) in enumerate(zip(loads.cores, loads.loadables, strict=True)):
         if load > FULL:
-            yield f"dla{core} would be {load:.0%} busy, where {FULL:.0%} is the most"
+            yield f"dla{core} would be {load:.0%} busy, above the limit of {FULL:.0%}"
         if loadables > hardware.loadables:
-            yield f"dla{core} would have {loadables} loadables, where {hardware.loadables} is the most"
+            yield f"dla{core} would have {loadables} loadables, above the limit of {hardware.loadables}"
     if loads.gpu > (most := FULL * (1 - hardware.gpu_reserved)):
-        yield f"the models would take {loads.gpu:.1%} of the GPU, where {most:.1%} is the most"
+        yield f"the models would take {loads.gpu:.1%} of the GPU, above the limit of {most:.1%}"
     for offer, times in zip(offers, loads.times, strict=True):
         if (limit := offer.member.max_latency) and times.latency > limit:
-            yield f"{offer.member.name} would take up to {times.latency:.3g} ms, where its max-latency is {limit:g}"
+            yield f"{offer.member.name} would take up to {times.latency:.3g} ms, above its max-latency of {limit:g}"
 
 
 def remedies(offers: Sequence[Offer], hardware: Hardware) -> list[str]:

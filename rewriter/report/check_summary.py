@@ -76,7 +76,7 @@ def _show_choices(out: Console, report: Report) -> None:
     def both(ms: ByPrecision) -> str:
         return " / ".join(speed.milliseconds(max(each, 0)) for each in (ms.fp16, ms.int8))
 
-    table = Table("FP16 / INT8", box=None, header_style="dim", pad_edge=False, padding=(0, 0, 0, 2))
+    table = Table("", box=None, header_style="dim", pad_edge=False, padding=(0, 0, 0, 2))
     for name in ("GPU layers", "loadables", "latency, ms", "if GPU busy", "GPU ms freed"):
         table.add_column(name, justify="right")
     for each in report.choices:
@@ -84,7 +84,7 @@ def _show_choices(out: Console, report: Report) -> None:
         style = "bold" if each.recommended else ""
         table.add_row(Text(each.name), f"{each.gpu_layers:,}", str(each.loadables), *times, style=style)
     show_table(out, table)
-    show_line(out, f"Times are estimates, with DLA at {speed.clock(report)}.", "dim")
+    show_line(out, f"Times are estimates for FP16 / INT8, with DLA at {speed.clock(report)}.", "dim")
     out.print()
 
 

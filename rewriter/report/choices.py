@@ -110,7 +110,7 @@ def _advice(best: Alternative, gpu: Alternative, int8: bool, limit: int) -> str:
     lead = _LEADS.get(best.name, f"Rewrite it with {best.name}")
     advice = f"{lead}{' in INT8' if int8 and '--int8' not in best.options else ''}: that {_frees(own, alone)}."
     if own.loadables > 1:
-        advice += f" It takes {counted(own.loadables, 'loadable')} of a core's {limit}."
+        advice += f" It has {counted(own.loadables, 'loadable')}, and a DLA core holds {limit}."
     if not gain(best, gpu, int8, limit):
         advice += " DLA is hardly worth it this way, but your options ask for it."
     return advice
@@ -118,5 +118,5 @@ def _advice(best: Alternative, gpu: Alternative, int8: bool, limit: int) -> str:
 
 def _frees(own: Cost, alone: Cost) -> str:
     freed = alone.gpu_ms - own.gpu_ms
-    amount = f"{milliseconds(freed)} of the GPU's {milliseconds(alone.gpu_ms)} ms" if freed > 0 else "none of the GPU"
+    amount = f"{milliseconds(freed)} ms of the GPU's {milliseconds(alone.gpu_ms)} ms" if freed > 0 else "no GPU time"
     return f"frees {amount}, at a latency of {milliseconds(own.latency())} ms"

@@ -94,7 +94,7 @@ def _rows(report: Report, side: str, prediction: Prediction) -> Iterator[list[st
             size = f", into {counted(item.layers, 'layer')}" if item.layers else ""
             rewrite_notes[item.node] = wording.means(item) + size
     for layer in _shown(prediction):
-        time = f", {layer.ms.at(report.int8 is not None):.2g} ms" if layer.ms else ""
+        time = f", {layer.ms.at(wording.is_int8(report)):.2g} ms" if layer.ms else ""
         uncertain = ", uncertain" if layer.tier == "C" else ""
         place = f"loadable {layer.loadable}{uncertain}{time}" if layer.loadable else ""
         reason = ". ".join(filter(None, (layer.reason, layer.remedy)))

@@ -50,8 +50,8 @@ def of_ranges(observed: Collection[str], rewrites: Sequence[Rewrite], registry: 
     # A Div that was rewritten as part of a norm does not depend on a range.
     if names := [item.node for item in candidates if item.op in types[item.operators[0]]]:
         yield (
-            f"The rewrite of {sample(names)} holds on the range that --load-inputs showed, widened {bounds.MARGIN:g} "
-            "times. Outside it the result may be wrong."
+            f"The rewrite of {sample(names)} is right for the values that --load-inputs showed, with a margin of "
+            f"{bounds.MARGIN:g} times. Beyond that, the result may be wrong."
         )
 
 
@@ -75,8 +75,9 @@ def of_small_loadables(after: Assessment) -> Iterator[str]:
     )
     if trips := [ms for size, ms in sizes[:-1] if size < least]:
         yield (
-            f"Loadables with under {work.NEGLIGIBLE_SHARE:.0%} of the work each: {len(trips)}. Launching them costs "
-            f"an estimated {sum(trips):.2g} ms. --max-loadables {len(loadables) - len(trips)} moves them to the GPU."
+            f"An estimated {sum(trips):.2g} ms goes to launching {counted(len(trips), 'loadable')} with under "
+            f"{work.NEGLIGIBLE_SHARE:.0%} of the work each. --max-loadables {len(loadables) - len(trips)} gives that "
+            "work to the GPU."
         )
 
 
@@ -85,8 +86,8 @@ def of_build(program: Program) -> Iterator[str]:
     yield from _of_dla_build(program)
     yield from program.notices
     if any(engine.shapes for engine in engines(program).values()):
-        other = "each" if program.prepared.open_batch == 1 else "any other"
-        yield f"In the command, --shapes has 1 for {other} open dimension: put in your sizes."
+        other = "each" if program.prepared.open_batch == 1 else "every other"
+        yield f"The command's --shapes sets {other} dynamic dimension to 1. Put in your own sizes."
 
 
 def _of_dla_build(program: Program) -> Iterator[str]:
@@ -99,11 +100,12 @@ def _of_dla_build(program: Program) -> Iterator[str]:
             "This trtexec takes --safe only where TensorRT's safety runtime is installed. Elsewhere, rebuild it with "
             "the patch from NVIDIA's cuDLA-samples, and give --buildDLAStandalone in place of --safe."
         )
-    if not job.standalone and (job.dla_io or placement.constant_layers) and (why := program.fallback_reason):
+    is_unexpected = job.dla_io or (placement.constant_layers and not placement.gpu_layers)
+    if not job.standalone and is_unexpected and (why := program.fallback_reason):
         yield f"The command needs --allowGPUFallback: {why}."
     if by_api := list(map(layer_name, placement.pin_by_api)):
         why = "their names cannot be given to trtexec" if target.pins_by_name else "this trtexec cannot pin layers"
         yield (
-            f"Better on the GPU: {counted(len(by_api), 'layer')} ({sample(by_api)}), but {why}. "
+            f"{counted(len(by_api), 'layer')} ({sample(by_api)}) would be better on the GPU, but {why}. "
             "Call setDeviceType for those that the JSON report lists in `set_device_type`."
         )

@@ -64,7 +64,7 @@ def slots(plan: Plan, device: str) -> Iterator[Slot]:
 
 def footnote(plan: Plan) -> str:
     measured = " *From a measured time." if any(model.measured for model in plan.models) else ""
-    return f"Estimated ms for one frame. At worst, a frame waits for the other models on its device.{measured}"
+    return f'Times are estimates for one frame. "At worst" adds the wait for other models on its device.{measured}'
 
 
 def rows(plan: Plan) -> Iterator[Row]:

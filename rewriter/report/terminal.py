@@ -24,8 +24,7 @@ def show_rewrite(report: Report, retry: str | None = None) -> None:
     show_head(out, report)
     for groups in range(_MOST_GROUPS, 0, -1):  # drop reasons until it fits, since `check` shows them all
         rows = [*_changes(report), *left_in_brief(report, groups), *notices(report)]
-        rows += [*(("Time", "", line) for line in speed.lines(report)), *_numbers(report)]
-        rows += build(report)
+        rows += [*_time(report), *_numbers(report), *build(report)]
         said = {line for _, _, line in rows}
         rows += [("Failed", "red", line) for line in report.failures.values() if line not in said]
         if len(out.render_lines(grid(rows))) <= _MOST_LINES:
@@ -41,9 +40,8 @@ def show_rewrite(report: Report, retry: str | None = None) -> None:
         if report.header:
             show_line(out, f"Wrote {report.header}, which packs and unpacks its buffers for cuDLA.")
         if report.app:
-            show_line(
-                out, f"Wrote {PurePath(report.app, 'README.md')} and a program that runs it, not run on hardware."
-            )
+            readme = PurePath(report.app, "README.md")
+            show_line(out, f"Wrote a C project for cuDLA, which was not run on hardware. See {readme}.")
         if report.kit:
             show_line(out, f"To test it, run {report.kit}/run.sh on the board, and `onnx-rewrite kit compare` here.")
         show_command(out, f"Build it on the board{_in_the_same_folder(needed)}:", _build_command(report))
@@ -94,8 +92,8 @@ def _changes(report: Report) -> Iterator[Row]:
 
 
 def approximations(report: Report) -> Iterator[Row]:
-    for used in report.approximations:
-        yield "Approximate", "", f"{used.operator}: {wording.accuracy(used)}"
+    if used := report.approximations:
+        yield "Approximate", "", f"{', '.join(each.operator for each in used)}: {wording.accuracy(used)}"
 
 
 def left_in_brief(report: Report, most: int) -> Iterator[Row]:
@@ -111,7 +109,12 @@ def notices(report: Report) -> Iterator[Row]:
     for notice in report.notices[:_MOST_NOTICES]:
         yield "Note", "blue", notice
     if rest := report.notices[_MOST_NOTICES:]:
-        yield "Note", "blue", f"{len(rest):,} more are in the --report."
+        yield "Note", "blue", f"A --report lists {len(rest):,} more."
+
+
+def _time(report: Report) -> Iterator[Row]:
+    if estimate := speed.summary(report):
+        yield "Time", "", estimate
 
 
 def _numbers(report: Report) -> Iterator[Row]:

@@ -32,7 +32,7 @@ def without_int8(report: Report) -> str:
     if not report.int8 or report.int8.scales:
         return ""
     precision = "plain FP16" if is_dla(report) or report.options["fp16"] else "the float model"
-    return " ".join(f"--int8 ends as {precision}: {kept.reason}." for kept in report.int8.fp16)
+    return " ".join(f"The result is {precision} despite --int8, because {kept.reason}." for kept in report.int8.fp16)
 
 
 def target(report: Report) -> str:
@@ -91,8 +91,9 @@ def means(rewrite: Rewrite) -> str:
     return "in another form" if rewrite.layers else "no longer needed"
 
 
-def accuracy(used: Approximation) -> str:
-    return f"error {used.fp32_error:.0e} ({used.fp16_error:.0e} in FP16) for {used.range}"
+def accuracy(used: Sequence[Approximation]) -> str:
+    fp32, fp16 = max(each.fp32_error for each in used), max(each.fp16_error for each in used)
+    return f"the error is up to {fp32:.0e}, or {fp16:.0e} in FP16."
 
 
 def why_left(left: Leftover) -> str:

@@ -99,7 +99,7 @@ def _over_error(result: Result) -> str:
             error = f"its error by --metric is {emulation.metric_error:.3g}"
         message = (
             f"INT8 ruins this model: {error}. Give --max-error with the "
-            "error that you can bear, such as 0.1, and enough layers will stay in FP16."
+            "largest error that you accept, such as 0.1, and enough layers will stay in FP16."
         )
         return message if result.program.uses_int8 else ""
     precision = "" if result.program.uses_int8 else ", with no layer in INT8"

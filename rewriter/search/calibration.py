@@ -40,8 +40,8 @@ from rewriter.search import by_hand
 
 _TRIAL_SAMPLES = 16
 _CLEARLY_BETTER, _NO_WORSE = 0.9, 1.2  # of the squared error
-_BY_HAND = "--keep-fp16 names their layers"
-_FOR_ACCURACY = "FP16 there gains the most accuracy for the time that it costs"
+_BY_HAND = "--keep-fp16 asks for it"
+_FOR_ACCURACY = "INT8 there costs too much accuracy"
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,7 +54,7 @@ def verification(problem: Problem, program: Program, half: HalfCheck) -> Compari
     if on_device and comparison.status != "failed":
         comparison = _with_devices(comparison, problem, program, on_device)
     if program.tuned and comparison.status != "failed":
-        comparison = replace(comparison, summary=f"{comparison.summary} The CPU ran the model as it was before tuning.")
+        comparison = replace(comparison, summary=f"{comparison.summary} That was before tuning the weights.")
     return (
         _with_parts(comparison, problem, program) if program.outside and comparison.status != "failed" else comparison
     )
@@ -122,9 +122,8 @@ def _with_parts(whole: Comparison, problem: Problem, program: Program) -> Compar
     inner = Pair(probe.cut(pair.truth, names), probe.cut(program.file, names), pair.map_feed, inner=True)
     deeper = Trial(inner, samples, forgive_nan=not problem.samples.all, stated=_stated_errors(program)).run()
     if deeper.passed:
-        return replace(
-            whole, summary=f"{whole.summary} What the tail selects from agrees to {deeper.largest_error:.1e}."
-        )
+        note = f"The largest error before the tail's NMS or other selection is {deeper.largest_error:.1e}."
+        return replace(whole, summary=f"{whole.summary} {note}")
     return deeper if deeper.status == "failed" else whole
 
 
@@ -163,7 +162,7 @@ def build_program(problem: Problem, program: Program) -> Build:
     if not builds[role].built:
         return replace(builds[role], summary=f"The {role}: {builds[role].summary}")
     others = " and the ".join(other for other in builds if other != "core")
-    return replace(builds[role], summary=f"{builds[role].summary} So it does for the {others}.")
+    return replace(builds[role], summary=f"{builds[role].summary} It also builds the {others}.")
 
 
 def build_original(problem: Problem) -> Build:

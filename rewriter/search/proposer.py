@@ -115,7 +115,7 @@ class Proposer:
         elif int8.unmet and not winner.unmet:
             reason = f"INT8 does not meet {int8.unmet[0].flag}"
         elif not int8.is_within(aim):
-            reason = "no quicker mix with INT8 is within --max-error"
+            reason = "every faster mix with INT8 misses --max-error"
         elif int8.time < winner.time and winner.program is self._plain.program and aim is None:
             reason = f"INT8 would save little time, at an error of {int8.error:.1%}; --max-error can allow that"
         elif winner.program is not self._plain.program:

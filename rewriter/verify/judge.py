@@ -10,6 +10,7 @@ from operators.ir import Array
 from rewriter.execute.measures import distance, relative_rms, scaled_error
 from rewriter.frontend.feeds import Feed, is_float
 from rewriter.frontend.file import ModelFile
+from rewriter.phrases import counted
 from rewriter.results.verification import OutputComparison
 from rewriter.verify.conditioning import Noise
 from rewriter.verify.stated_errors import ApproximationSlack, StatedError
@@ -119,8 +120,8 @@ class Judge:
     @property
     def warnings(self) -> list[str]:
         excused = [
-            f"On {self.backend}, {count:,} of the values of output {name!r} are out of tolerance, but rounding alone "
-            "moves the original's as far (near-ties, or sums that cancel). The error is that of the others."
+            f"Output {name!r} has {counted(count, 'value')} out of tolerance on {self.backend}. That is accepted, "
+            "because rounding alone changes the original there just as much."
             for name, count in self.excused.items()
         ]
         excused += [

@@ -41,12 +41,12 @@ def verify_in_halves(trial: Trial, whole: Comparison) -> Comparison:
         second = trial.again(back).run()
         if second.passed and list(trial.backends) == [None]:
             summary = (
-                f"Verified in two halves on ort-cpu, {counted(first.samples, 'sample')}: up to {found.node} with a "
-                f"largest error of {first.largest_error:.1e}, and from there on, given the original's values, "
-                f"{second.largest_error:.1e}. End to end, near-ties change the order, so that was not compared."
+                f"Verified in two halves on ort-cpu, {counted(first.samples, 'sample')}, because near-ties change the "
+                f"order at {found.node}. The largest error is {first.largest_error:.1e} up to that node, and "
+                f"{second.largest_error:.1e} from there on, given the original's values."
             )
             return replace(second, summary=summary)
-    return replace(whole, summary=f"{whole.summary} What goes into {found.node} agrees, to {first.largest_error:.1e}.")
+    return replace(whole, summary=f"{whole.summary} The inputs of {found.node} agree to {first.largest_error:.1e}.")
 
 
 class _Ranking(NamedTuple):

@@ -106,7 +106,7 @@ class Sensitivity:
         if not (constant := self.outputs(0)):
             return []
         names = ", ".join(map(repr, constant[:3])) + (" and others" if constant[3:] else "")
-        return [f"Output {names} does not depend on the inputs that were tried, so its pass proves little."]
+        return [f"Output {names} was the same for all inputs that were tried, so the comparison proves little."]
 
 
 def _share_changed(first: Array, other: Array | None) -> float:
@@ -222,7 +222,7 @@ def verdict(judges: Sequence[Judge], count: int, warnings: Iterable[str], obstac
         summary = f"Not verified in full: {obstacle or undecided[0]}. {rest} {evidence}."
         return replace(result, status="partial", summary=summary)
     excused = {name: count for judge in judges for name, count in judge.excused.items()}
-    apart = f", but for {counted(sum(excused.values()), 'value')} that rounding alone changes" if excused else ""
+    apart = f", not counting {counted(sum(excused.values()), 'unstable value')}" if excused else ""
     return replace(result, summary=f"Verified {evidence}{apart}.")
 
 

@@ -17,10 +17,10 @@ from rewriter.targets.version import Version
 
 FUSES_SINCE = Version(8, 6)  # before it, the marker would be taken as a real scale
 _SOURCES = ("given", "derived", "measured")
-_UNKNOWN = "no scale follows from the given ones: --load-inputs measures it"
-_UNMEASURED = "it is empty, or behind a plugin that the CPU cannot run"
-_UNBOUNDED = "it holds values that are not finite in FP16"
-_UNNAMEABLE = "a cache cannot hold its name"
+_UNKNOWN = "scales are missing, which --load-inputs would measure"
+_UNMEASURED = "a tensor is empty, or comes after a plugin that the CPU cannot run"
+_UNBOUNDED = "a tensor has values that are not finite in FP16"
+_UNNAMEABLE = "a cache cannot hold a tensor's name"
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,12 @@ from rewriter.targets.timing import Timed, estimate
 MAX_SHARED_RATIO = 16  # a tensor that shares a scale keeps at least 3 of its 7 bits
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Exp")
 
-_APPROXIMATE = "inside a norm or a smooth function, whose steps need more than 8 bits"
-_DECODING = "they are in the final decoding, for which INT8 is too coarse"
+_APPROXIMATE = "norms and smooth functions need more than 8 bits"
+_DECODING = "INT8 is too coarse for the final decoding"
 _SOFTMAX = "DLA computes Softmax in FP16"
-_FOR_GPU = "only the GPU reads them, so rounding them would gain nothing"
-_ON_GPU = "between layers on the GPU"
-TOO_NARROW = f"DLA would have it share a scale over {MAX_SHARED_RATIO} times its own"
+_FOR_GPU = "rounding gains nothing where only the GPU reads the values"
+_ON_GPU = "tensors between layers on the GPU get no scale"
+TOO_NARROW = f"a tensor would have to share a scale over {MAX_SHARED_RATIO} times its own"
 
 
 def kept_in_fp16(graph: Graph, placement: Placement | None) -> dict[Tensor, str]:

@@ -166,7 +166,7 @@ def test_real_inputs_give_the_range_that_a_division_needs(cli):
     np.savez("real.npz", x=x, d=d)
     run = cli("div.onnx", "out.onnx", "--load-inputs", "real.npz", "--strict")
     assert run.code == 0
-    assert "The rewrite of ratio holds on the range" in run.out
+    assert "The rewrite of ratio is right for the values" in run.out
 
 
 def test_a_plugin_is_reported(cli):
@@ -287,7 +287,7 @@ def test_a_norm_is_not_said_to_rest_on_the_range_of_its_division(cli):
     np.save("real.npy", np.random.default_rng(0).standard_normal((1, 16, 8, 8), np.float32))
     run = cli("norm.onnx", "out.onnx", "--load-inputs", "real.npy", "--strict")
     assert run.code == 0
-    assert "holds on the range" not in run.out
+    assert "is right for the values" not in run.out
 
 
 def test_a_layer_that_not_even_the_gpu_takes_is_called_out(cli):

@@ -44,7 +44,7 @@ def test_no_figure_is_printed_without_samples(cli, tmp_path):
     onnx.save(convs(), "in.onnx")
     done = cli("in.onnx", "out.onnx", "--calib", str(cache(".", NAMES)), "--report", "r.xml", "--report", "r.html")
     assert done.code == 0 and "Unknown, since no samples" in done.out
-    assert "of its standard deviation" not in done.out + (tmp_path / "r.html").read_text()
+    assert "has an rms error" not in done.out + (tmp_path / "r.html").read_text()
     assert '<skipped message="no samples' in (tmp_path / "r.xml").read_text()
 
 
@@ -53,7 +53,7 @@ def test_a_share_from_a_handful_says_how_little_it_means(cli, count, said):
     onnx.save(model("(float[1,16,1,1] x) => (float[1,16,1,1] y) { y = Conv(x, w) }", w=(16, 16, 1, 1)), "in.onnx")
     np.save("x.npy", normal(count, 16, 1, 1))
     text = " ".join(cli("in.onnx", "out.onnx", "--int8", "--load-inputs", "x.npy").out.split())
-    assert "top answers equal" in text and ("so few samples means little" in text) == said
+    assert "top answer on" in text and ("a rough figure" in text) == said
 
 
 def test_the_cache_of_an_equalised_rewrite_is_refused_for_its_original(tmp_path):

@@ -73,7 +73,7 @@ def test_plain_fp16_is_said_first_and_has_an_empty_cache(cli, int8):
     np.save("x.npy", np.concatenate([feed["t0"] for feed in FEEDS]))
     run = cli("in.onnx", "out.onnx", "--max-error", "0.002", "--load-inputs", "x.npy", "--report", "r.json")
     report = json.loads(Path("r.json").read_text())
-    assert run.out.startswith("--int8 ends as plain FP16") and "--int8" not in report["trtexec"]
+    assert run.out.startswith("The result is plain FP16 despite --int8") and "--int8" not in report["trtexec"]
     assert Path("out.cache").read_text().splitlines() == ["TRT-100300-EntropyCalibration2"]
     assert report["after"]["ms"]["int8"] == int8.after.ms.fp16
     assert onnx.load("out.onnx").graph == rewrite(CONVS).model.graph

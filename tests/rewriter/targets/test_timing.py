@@ -84,7 +84,7 @@ def test_what_a_time_budget_leaves_out_keeps_its_form():
 def test_small_loadables_are_named_with_the_option_that_drops_them():
     text = "(float[1,16,32,32] x) => (y) { a = Conv(x, small)  b = Tan(a)  y = Conv<pads=[4,4,4,4]>(b, large) }"
     source = model(text, small=(16, 16, 1, 1), large=(16, 16, 9, 9))
-    assert "--max-loadables 1 moves" in " ".join(check(source).notices)
+    assert "--max-loadables 1 gives" in " ".join(check(source).notices)
     after = rewrite(source, max_loadables=1).after
     assert after.pinned == ("Conv_0",) and after.dla_share > 0.95
 

@@ -166,7 +166,7 @@ def test_given_tolerances_replace_the_default():
 
 
 def test_warns_of_an_output_that_ignores_the_inputs():
-    assert "does not depend" in compare(scaled(0), scaled(0)).warnings[0]
+    assert "was the same for all inputs" in compare(scaled(0), scaled(0)).warnings[0]
     assert not compare(scaled(1), scaled(1)).warnings
 
 

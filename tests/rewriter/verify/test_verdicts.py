@@ -34,7 +34,7 @@ def detector():
 
 def test_a_ranking_is_verified_in_two_halves():
     result = rewrite(detector()).verification
-    assert result.passed and "up to TopK TopK_6" in result.summary and result.largest_error < 1e-3
+    assert result.passed and "order at TopK TopK_6" in result.summary and result.largest_error < 1e-3
 
 
 def test_a_fault_before_a_ranking_still_fails(monkeypatch):
