@@ -23,7 +23,7 @@ from rewriter.intake.preprocessing import preprocessing_for
 from rewriter.job import Job
 
 CALIBRATION, MOST_TESTS = 64, 500
-HEADER = "| Model | Agreement | rms error | ms in INT8 | ms in FP16 | Seconds |\n| --- | --: | --: | --: | --: | --: |"
+HEADER = "| Model | Agreement | rms error | ms in INT8 | Seconds to run the command |\n| --- | --: | --: | --: | --: |"
 
 
 def copied(pictures, folder):
@@ -48,7 +48,7 @@ def row(model, calibration, tests, options, scratch):
     outputs = Evaluator(truth, feeds).errors(load(emulation)).outputs
     agreement = ", ".join(f"{each.agreement:.1%} {each.measure}" for each in outputs if each.measure) or "not known"
     error = max(each.error for each in outputs)
-    return f"| {model.stem} | {agreement} | {error:.1%} | {ms['int8']:.2f} | {ms['fp16']:.1f} | {seconds:.0f} |"
+    return f"| {model.stem} | {agreement} | {error:.1%} | {ms['int8']:.2f} | {seconds:.0f} |"
 
 
 def main(argv):
