@@ -11,16 +11,20 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.base import Builder
-from operators.ir import Decline, Graph, Node, Origin, Tensor, require
+from operators.base.builder import OPSET
+from operators.ir import ABSENT, Decline, Graph, Node, Origin, Tensor, require
 from operators.ir.graph import substitute
+from operators.ir.kinds import PICKS
+from operators.ir.simplify import simplify
 
 _PRODUCTS = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
 _FUSED = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat")  # what ONNX Runtime's optimiser makes of a MatMulInteger
+_LSTM = "DynamicQuantizeLSTM"
 
 
 def as_float(graph: Graph) -> Graph:
-    """Returns the graph with each such layer as a Conv or a MatMul. Integer layers of any other form stay."""
-    if not any(node.op in ("DynamicQuantizeLinear", *_FUSED) for node in graph.nodes):
+    """Returns the graph with each such layer as a Conv, a MatMul or an LSTM. Integer layers of any other form stay."""
+    if not any(node.op in (*_PRODUCTS, *_FUSED, _LSTM) for node in graph.nodes):
         return graph
     producers, nodes = graph.producers(), list[Node]()
     for node in graph.nodes:
@@ -28,13 +32,15 @@ def as_float(graph: Graph) -> Graph:
         with suppress(Decline):
             replacement = _float_layer(node, producers)
         nodes += replacement
-    return graph if nodes == graph.nodes else graph.with_nodes(nodes).pruned()
+    return graph if nodes == graph.nodes else simplify(graph.with_nodes(nodes).pruned(), frugal=True)
 
 
 def _float_layer(end: Node, producers: Mapping[Tensor, Node]) -> list[Node]:
     """Returns the nodes that replace the last node of a quantised layer. Declines for any other node."""
     if end.op in _FUSED and end.domain == "com.microsoft":
         return _of_fused(end, producers)
+    if end.op == _LSTM and end.domain == "com.microsoft":
+        return [_of_lstm(end)]
     require(end.is_op("Mul"), "it applies no scale")
     for scaled, scale in (end.inputs, end.inputs[::-1]):
         cast = producers.get(scaled)
@@ -58,6 +64,18 @@ def _of_fused(node: Node, producers: Mapping[Tensor, Node]) -> list[Node]:
         return _ending_in(b, y + bias if bias else y, node, node)
 
 
+def _of_lstm(node: Node) -> Node:
+    """Its operands are an LSTM's with W and R transposed, and then a scale and a zero point for each of those."""
+    inputs = node.inputs[:8]
+    for index, (scale, zero) in enumerate((node.inputs[8:10], node.inputs[10:12]), 1):
+        stored = inputs[index].array.astype(np.float32).transpose(0, 2, 1)
+        steps, offsets = (x.array.reshape(len(stored), -1, 1) for x in (scale, zero))
+        inputs[index] = Tensor.constant(f"{node.label}/weights", (stored - offsets) * steps)
+    while inputs[-1] is ABSENT:
+        inputs.pop()
+    return Node("LSTM", inputs, node.outputs, node.attrs, node.name, opset=OPSET, origin=Origin(node.label, "LSTM"))
+
+
 def _factors(scale: Tensor, producers: Mapping[Tensor, Node]) -> list[Tensor]:
     product = producers.get(scale)
     return list(product.inputs) if product and product.is_op("Mul") else [scale]
@@ -73,6 +91,8 @@ def _operand(
         offsets = offsets.reshape(-1, *[1] * (q.rank - 1)) if is_per_row and offsets.ndim == 1 else offsets
         return b.constant(q.array.astype(np.float32) - offsets)
     quantiser = producers.get(q)
+    if quantiser and quantiser.is_op(*PICKS) and zero and zero.is_constant:  # rows of a quantised embedding
+        return b.cast(q, TensorProto.FLOAT) - zero.array.astype(np.float32)
     if not (quantiser and quantiser.is_op("DynamicQuantizeLinear") and quantiser.outputs[2] is zero):
         raise Decline("its operand is not quantised as the model runs")
     require(quantiser.outputs[1] in scales, "its result is not multiplied by its operand's scale")

@@ -105,7 +105,7 @@ REMEDIES = {
     **dict.fromkeys(("Bernoulli", "Multinomial"), "draw the random numbers on the host and feed them as an input"),
     **dict.fromkeys(("BeamSearch", "GreedySearch", "Sampling"), "export one decoding step and loop on the host"),
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), _AS_QDQ),
-    **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat"), _CALIBRATE),
+    **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "DynamicQuantizeLSTM"), _CALIBRATE),
     "MaxRoiPool": "export it as RoiAlign, or write a plugin",
     "MelWeightMatrix": "make its inputs constants, so that it folds",
 }

@@ -46,3 +46,23 @@ def test_without_int8_dla_is_refused_with_that_remedy(quantised):
 def test_for_the_gpu_its_integer_layers_become_exact_float_ones(quantised):
     report = rewrite(quantised, target="tensorrt")
     assert report.verification.status == "passed" and not {"ConvInteger", "MatMulInteger"} & set(ops(report.model))
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(
+    ("text", "samples"),
+    [
+        ("(float[3,1,8] x) => (float[3,1,1,16] y) { y = LSTM<hidden_size=16>(x, w, r) }", normal(12, 3, 1, 8)),
+        (
+            "(int64[1,6] x) => (float[1,6,4] y) { e = Gather(table, x)  y = MatMul(e, v) }",
+            np.arange(72).reshape(12, 1, 6),
+        ),
+    ],
+    ids=["LSTM", "embedding"],
+)
+def test_int8_takes_the_layers_of_sequence_models_too(text, samples, per_channel, tmp_path):
+    onnx.save(model(text, w=(1, 64, 8), r=(1, 64, 16), table=(72, 8), v=(8, 4)), tmp_path / "float.onnx")
+    quantize_dynamic(tmp_path / "float.onnx", path := tmp_path / "dynamic.onnx", per_channel=per_channel)
+    report = rewrite(path, int8=True, load_inputs=[{"x": x} for x in samples])
+    want, got = (run(each, x=samples[0])[0] for each in (str(path), report.model))
+    assert np.std(got - want) < 0.03 * np.std(want)
