@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from random_graphs import hard_model, random_model
 
-from rewriter import rewrite
+from rewriter import CheckError, rewrite
 from rewriter.execute.runners import open_runner
 from rewriter.frontend.load import load
 
@@ -46,7 +46,12 @@ def test_in_fp16_a_random_graph_is_about_as_good_as_its_original(seed):
     feed = {name: rng.standard_normal(shape).astype(np.float32) for name, shape in shapes.items()} | hard
     # The samples have none of the zeros that the model guards against.
     seen = {name: np.where(values == 0, 1, values) for name, values in feed.items()}
-    result = rewrite(source, verify=False, load_inputs=seen, **TARGETS[seed // 5 % len(TARGETS)]).model
+    try:
+        result = rewrite(source, verify=False, load_inputs=seen, **TARGETS[seed // 5 % len(TARGETS)]).model
+    except CheckError:  # right only if FP16 ruins the original too
+        want, got = (open_runner(load(source), backend).infer(seen) for backend in (None, "fp16"))
+        assert not all(np.std(got[name] - values) <= 0.1 * np.std(values) for name, values in want.items())
+        return
     before, after = (open_runner(load(proto), "fp16").infer(feed) for proto in (source, result))
     for name, want in open_runner(load(source)).infer(feed).items():
         size = np.sqrt(np.mean(np.square(want)))  # some outputs are too few values to have a spread
