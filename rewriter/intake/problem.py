@@ -1,11 +1,15 @@
 """From a job to the problem that the search solves."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from onnx import helper
 
+from operators.ir import Graph
+from operators.ir.graph import clone
 from operators.registry import Registry
 from rewriter.errors import InputError
 from rewriter.execute.accuracy import Metric
@@ -32,6 +36,7 @@ from rewriter.job.kinds import METRICS
 from rewriter.lower.decisions import Prepared
 from rewriter.lower.driver import selection
 from rewriter.lower.driver.growth import budget_for
+from rewriter.lower.driver.legalise import legalise
 from rewriter.lower.driver.policy import Policy
 from rewriter.lower.interface.edges import Cut
 from rewriter.lower.interface.state import named_states
@@ -72,6 +77,16 @@ class Problem:
         """Whether INT8 may change the float function. Unless it is told to, it needs samples to test that on."""
         can_be_tested = bool(self.samples.held_out) or len(self.samples.stream) >= _SHORTEST_STREAM
         return self.job.int8 and can_be_tested if self.job.tune is None else self.job.tune
+
+    @cached_property
+    def gpu_graph(self) -> Graph:
+        """What the GPU alone would run. A node that the parser refuses has no time until it is rewritten."""
+        prepared = self.prepared
+        graph, parser = prepared.model.graph, prepared.dla.parser if prepared.dla else None
+        if parser and any(verdict.status == "refused" for verdict in parser.verdicts(graph).values()):
+            with suppress(InputError):  # only DLA's rewrites make this model legal
+                return legalise(clone(graph)[0], parser, prepared.policy, parser.opset_for(prepared.model.opset)).graph
+        return graph
 
     def pair(self, program: Program, file: ModelFile) -> Pair:
         """Returns the truth beside one of the program's whole models."""

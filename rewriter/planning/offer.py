@@ -65,7 +65,7 @@ class Offer:
         return forms
 
     def on_the_gpu(self, dla: DlaTarget, int8: bool) -> Form:
-        cost = forecast.gpu_costs(self.problem.prepared.model.graph, dla)[int8]
+        cost = forecast.gpu_costs(self.problem.gpu_graph, dla)[int8]
         return Form("gpu", int8, self._corrected(cost, int8))
 
     def add_parts(self) -> None:
@@ -106,7 +106,7 @@ class Offer:
             return
         int8 = program.uses_int8
         if form.kind == "gpu":
-            cost = forecast.gpu_costs(self.problem.prepared.model.graph, self.dla)[int8]
+            cost = forecast.gpu_costs(self.problem.gpu_graph, self.dla)[int8]
         else:
             cost = forecast.program_costs(program, self.dla)[program.scales is not None]
         cost = self._corrected(cost, int8, is_measured_form=self._is_as_asked(form))
@@ -152,7 +152,7 @@ class Offer:
     def _gpu_factor(self, int8: bool) -> float:
         if not self.measured.gpu:
             return 1
-        return self.measured.gpu_factor(forecast.gpu_costs(self.problem.prepared.model.graph, self.dla), int8)
+        return self.measured.gpu_factor(forecast.gpu_costs(self.problem.gpu_graph, self.dla), int8)
 
     def _dla_factor(self, int8: bool) -> float:
         if not self.measured.dla:

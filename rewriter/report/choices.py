@@ -15,7 +15,7 @@ from rewriter.report.speed import milliseconds
 from rewriter.results.report import Report
 from rewriter.results.timing import ByPrecision, Choice
 from rewriter.search.alternatives import Alternative, gain, on_the_gpu, recommended, rewrites, without_qdq
-from rewriter.search.forecast import needs_int8, placed_costs
+from rewriter.search.forecast import gpu_costs, needs_int8, placed_costs
 from rewriter.targets.chips import CHIPS
 from rewriter.targets.dla import DlaTarget
 from rewriter.targets.sharing import Cost
@@ -56,7 +56,9 @@ def with_choices(
     ):
         best, advice = as_it_is, advice.replace(_LEADS["rewritten"], "Build it as it is")
         trtexec = command_line(PurePath(report.source or "model.onnx"), whole_engine(program))
-    choices = [_choice(way, gpu, before) for way in (as_it_is, *ways, gpu)]
+    # What the parser refuses takes no time in the model as it is, and so must take none in what that is compared with.
+    unparsed = replace(gpu, costs=gpu_costs(problem.prepared.model.graph, dla))
+    choices = [_choice(as_it_is, unparsed, before), *(_choice(way, gpu, before) for way in (*ways, gpu))]
     if not feasible:
         advice = "These options cannot all be met, so a rewrite with them would fail."
         return replace(report, choices=tuple(choices), advice=advice)

@@ -107,7 +107,7 @@ def _with_gpu_times(problem: Problem, program: Program, before: Assessment, afte
     return {
         "before": replace(before.prediction, gpu_ms=on_gpu(as_it_is)),
         "after": replace(after.prediction, gpu_ms=on_gpu(forecast.program_costs(program, dla))),
-        "gpu_ms": on_gpu(forecast.gpu_costs(problem.prepared.model.graph, dla)),
+        "gpu_ms": on_gpu(forecast.gpu_costs(problem.gpu_graph, dla)),
     }
 
 

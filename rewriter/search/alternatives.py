@@ -63,7 +63,7 @@ def without_qdq(source: ModelSource, problem: Problem, dla: DlaTarget) -> list[A
 
 
 def on_the_gpu(problem: Problem, dla: DlaTarget) -> Alternative:
-    return Alternative("GPU", gpu_costs(problem.prepared.model.graph, dla), options=("--target", "tensorrt", "--fp16"))
+    return Alternative("GPU", gpu_costs(problem.gpu_graph, dla), options=("--target", "tensorrt", "--fp16"))
 
 
 def gain(way: Alternative, gpu: Alternative, int8: bool, loadables: int) -> float:

@@ -109,3 +109,10 @@ def test_a_long_list_is_behind_verbose(cli, monkeypatch):
     assert len(brief.splitlines()) <= 24 and "--verbose" in brief and "by LayerNorm" not in brief
     assert "by LayerNorm" in full and brief.splitlines()[-1] == full.splitlines()[-1]
     assert json.loads(Path("r.json").read_text())["advice"] in brief
+
+
+def test_the_gpu_alone_is_priced_with_what_the_parser_needs():
+    text = "(float[1,16000,1] x) => (y) { y = STFT(x, step, window) }"
+    spectrogram = model(text, step=np.array(160), window=(400,))
+    legal = rewrite(spectrogram, target="tensorrt").model
+    assert check(spectrogram).gpu_ms.fp16 == pytest.approx(check(legal).gpu_ms.fp16)
