@@ -15,29 +15,16 @@ from operators.ir.kinds import MOVES
 from operators.ir.shape_tensors import LARGEST_SHAPE_TENSOR, is_large, shape_tensors
 from rewriter.frontend.opsets import convert
 from rewriter.targets import tensorrt_table as table
-from rewriter.targets.tensorrt_rules import GRID_SAMPLE_NAMES_SINCE, RULES
+from rewriter.targets.tensorrt_rules import RULES
+from rewriter.targets.tensorrt_rules.misread import GRID_SAMPLE_NAMES_SINCE
+from rewriter.targets.unknown_operators import unknown_operator
 from rewriter.targets.verdict import TAKEN, Verdict
 from rewriter.targets.version import Version
 
 _CARRY_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "Cast", "Constant", "Shape", *MOVES)
-_NEEDS_PLUGIN = Verdict(
-    "unknown", "it needs a TensorRT plugin", "load its library when building, or give its formula with --operators"
-)
-_UNCONVERTED = Verdict(
-    "unknown",
-    "it is a TensorFlow operator that the exporter left unconverted",
-    "convert again with a newer tf2onnx and --opset 17, or replace it in the TensorFlow model",
-)
-_LEFT_BY_PYTORCH = Verdict(
-    "unknown",
-    "it is a PyTorch operator that the exporter left unconverted",
-    "export again at opset 17 or later without ATen fallback, or give its formula with --operators",
-)
 _USE_UNOPTIMISED_MODEL = "start from the model as it was before ONNX Runtime's optimiser or quantizer saved it"
 _DIFFERENTIABLE = "take that step out of what is differentiated, or write it with other operators"
 _INNER_UINT8 = Verdict("refused", "UINT8 is only for the model's inputs and outputs", "keep the tensor in floats")
-
-
 _CALL = Verdict("refused", f"TensorRT has a model's own functions only from {table.FUNCTIONS_SINCE}", "inline them")
 
 
@@ -197,27 +184,11 @@ class TensorRtTarget:
             reason = f"the parser ignores its domain and would run the standard {node.op}"
             yield Verdict("unknown", reason, "give the plugin's operator a name of its own")
         elif since == table.NEVER and not remedy and (node.domain not in table.STANDARD_DOMAINS or not node.schema):
-            yield (
-                _LEFT_BY_PYTORCH
-                if _is_pytorch_op(node)
-                else _UNCONVERTED
-                if self._is_tensorflow_op(node)
-                else _NEEDS_PLUGIN
-            )
+            yield unknown_operator(node, self.exporter)
         elif since == table.NEVER:
             yield Verdict("refused", f"no TensorRT release has {node.op}", remedy or "write a plugin for it")
         elif since > self.version:
             yield Verdict("refused", f"TensorRT has {node.op} only from {since}", f"use TensorRT {since} or later")
-
-    def _is_tensorflow_op(self, node: Node) -> bool:
-        if node.domain:
-            return node.domain in table.TENSORFLOW_DOMAINS
-        if _is_marked_as_plugin(node):
-            return False
-        is_marked = any(name in node.attrs for name in table.TENSORFLOW_ATTRIBUTES)
-        return (
-            is_marked or self.exporter in table.TENSORFLOW_EXPORTERS or node.op.startswith(table.TENSORFLOW_OPERATORS)
-        )
 
     def lack_of_the_board(self, tensor: Tensor) -> str | None:
         """Returns why the board cannot hold a tensor of this type, or None if it can, or is not known."""
@@ -240,17 +211,6 @@ class TensorRtTarget:
         if tensor.dtype in table.QUANTIZED_TYPES and not node.is_op(*_CARRY_QUANTIZED):
             return f"{name} exists only between QuantizeLinear and DequantizeLinear"
         return None
-
-
-def _is_marked_as_plugin(node: Node) -> bool:
-    return "plugin_version" in node.attrs or node.op.lower().endswith(("_trt", "plugin"))
-
-
-def _is_pytorch_op(node: Node) -> bool:
-    """PyTorch leaves an operator in a domain of its own, or in none under ATen's name, which is in lower case."""
-    if node.domain:
-        return node.domain in table.PYTORCH_DOMAINS or node.domain.startswith(table.PYTORCH_DOMAIN_PREFIXES)
-    return (node.op in ("ATen", "PythonOp") or node.op.islower()) and not _is_marked_as_plugin(node)
 
 
 def _every_node(graph: Graph) -> Iterator[Node]:

@@ -81,21 +81,6 @@ STANDARD_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.traini
 RUNTIME_DOMAINS = ("com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc")
 RUNTIME_OPERATORS = ("SimplifiedLayerNormalization",)  # ONNX Runtime's, though in the standard domain
 
-# What tf2onnx leaves in a model when it cannot convert an operator: its name, and often its type attributes.
-TENSORFLOW_DOMAINS = ("com.google.tensorflow", "ai.onnx.converters.tensorflow")
-TENSORFLOW_EXPORTERS = ("tf2onnx", "keras2onnx")
-TENSORFLOW_ATTRIBUTES = ("T", "Tidx", "Tindices", "Tshape", "Tin", "_output_shapes")
-TENSORFLOW_OPERATORS = (
-    *("TensorList", "TensorArray", "TFL_", "StatefulPartitioned", "PartitionedCall", "FusedBatchNorm", "CropAndResize"),
-    *("CombinedNonMaxSuppression", "NonMaxSuppressionV", "ResizeBilinear", "ResizeNearestNeighbor", "ResizeArea"),
-    *("StridedSlice", "ExtractImagePatches", "ImageProjectiveTransform", "RFFT", "IRFFT", "ComplexAbs", "Bincount"),
-    *("DenseBincount", "UnsortedSegment", "BroadcastTo", "SpaceToBatchND", "BatchToSpaceND", "Erfc", "Dilation2D"),
-)  # name prefixes
-
-# Where PyTorch's exporters put an operator that they cannot convert.
-PYTORCH_DOMAINS = ("aten", "prim", "prims", "quantized", "torchvision")
-PYTORCH_DOMAIN_PREFIXES = ("org.pytorch.", "pkg.torch", "pkg.onnxscript.torch_lib")
-
 _ON_THE_HOST = "do this step on the host, before or after the engine"
 _AS_QDQ = "quantize in the QDQ format, symmetrically, or start from the float model"
 _CALIBRATE = "--int8 with --load-inputs makes a float layer of it, and calibrates that"
