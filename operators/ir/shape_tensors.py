@@ -1,6 +1,6 @@
 """The tensors whose values decide a shape, which TensorRT computes apart and under rules of their own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from operators.ir.graph import ABSENT, Node, Tensor
 
@@ -22,22 +22,28 @@ def shape_tensors(nodes: Sequence[Node], known: Iterable[Tensor] = ()) -> set[Te
         if node.domain:
             continue
         found.update(x for index in _DECIDING_OPERANDS.get(node.op, ()) if (x := node.optional(index)))
+        for graph in node.subgraphs:  # a branch or a body may take a shape from outside
+            found |= shape_tensors(graph.nodes)
         if not found.isdisjoint(node.outputs) and node.op not in ("Shape", "Size"):
             found.update(x for x in node.inputs if x is not ABSENT and not is_large(x))
     return found
 
 
 def shaped_by_the_step(loop: Node) -> list[Node]:
-    """Returns the nodes of a Loop's or a Scan's body with a shape that depends on a value of the current step."""
-    body = loop["body"]
-    varying, found = set(body.inputs), []
-    for node in body.nodes:
+    """Returns the nodes within a Loop or a Scan, at any depth, with a shape that depends on a value of the step."""
+    return list(_shaped_by(loop["body"].nodes, set(loop["body"].inputs)))
+
+
+def _shaped_by(nodes: Sequence[Node], varying: set[Tensor]) -> Iterator[Node]:
+    """Yields the nodes whose shapes depend on the values of `varying`, and adds to it what is computed from them."""
+    for node in nodes:
         deciding = () if node.domain else _DECIDING_OPERANDS.get(node.op, ())
         if any(node.optional(index) in varying for index in deciding):
-            found.append(node)
+            yield node
+        for inner in (node.members, *(graph.nodes for graph in node.subgraphs)):
+            yield from _shaped_by(inner, varying)
         if not (node.is_op("Shape", "Size") or varying.isdisjoint(node.reads)):
             varying.update(node.writes)
-    return found
 
 
 def is_large(tensor: Tensor) -> bool:

@@ -32,7 +32,9 @@ class MaskedBags(ForParser):
     def matches(self, node: Node) -> bool:
         if not (super().matches(node) and (found := shaped_by_the_step(node))):
             return False
-        return all(each.is_op("Slice") for each in found) and any(each.is_op(*_NEUTRAL) for each in node["body"].nodes)
+        steps = node["body"].nodes
+        cuts_rows = all(each.is_op("Slice") and each in steps for each in found)
+        return cuts_rows and any(each.is_op(*_NEUTRAL) for each in steps)
 
     def generate(self) -> Iterator[Case]:
         starts, stops = (Input((4,), np.int64, values=ints(*each)) for each in ((0, 3, 3, -4), (3, 3, 8, 99)))

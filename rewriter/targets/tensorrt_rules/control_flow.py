@@ -1,6 +1,11 @@
 """The Ifs, Loops and Scans that the parser or the builder refuses."""
 
-from operators.ir import Node
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from operators.ir import Node, Tensor
+from operators.ir.bodies import instantiate
+from operators.ir.simplify import simplify
 from operators.ir.shape_tensors import shaped_by_the_step
 from operators.tensorrt.control import reads_missing_condition, shares_output_names
 from rewriter.targets.tensorrt_rules.base import Rules, shapes_differ
@@ -31,10 +36,33 @@ def _branch_shapes(node: Node) -> object:
 @rule("Loop", remedy="give the loop a constant trip count")
 def _carried_shapes(node: Node) -> object:
     body = node["body"]
-    carried = zip(node.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False)
-    grown = {step.outputs[0]: step.inputs for step in body.nodes if step.is_op("Concat")}
-    changes = any(shapes_differ(first, new) or old in grown.get(new, ()) for first, old, new in carried)
-    return changes and "a carried value changes its shape"
+    producers = {y: step for step in body.walk() for y in step.writes}
+    carried = zip(body.inputs[2:], body.outputs[1:], strict=False)
+    is_appended = any(_is_appended_to(old, new, producers) for old, new in carried)
+    is_resized = any(map(shapes_differ, node.inputs[2:], _after_one_step(node)))
+    return (is_appended or is_resized) and "a carried value changes its shape"
+
+
+def _is_appended_to(old: Tensor, new: Tensor, producers: Mapping[Tensor, Node]) -> bool:
+    """Returns whether `new` is a Concat of `old` and more, in some branch. This needs no shape to be known."""
+    if (step := producers.get(new)) is None:
+        return False
+    if step.is_op("If"):
+        results = (branch.outputs[step.outputs.index(new)] for branch in step.subgraphs)
+        return any(_is_appended_to(old, result, producers) for result in results)
+    if step.is_op("Identity"):
+        return _is_appended_to(old, step.inputs[0], producers)
+    return step.is_op("Concat") and old in step.inputs and len(step.inputs) > 1
+
+
+def _after_one_step(loop: Node) -> Sequence[Tensor]:
+    """Returns the carried values with the shapes that the first step gives them. The body's own hold for any step."""
+    body, firsts = loop["body"], loop.inputs[2:]
+    carried = list(zip(firsts, body.inputs[2:], strict=False))
+    if any(first.shape != old.shape for first, old in carried):
+        inputs = [*map(replace, body.inputs[:2]), *(replace(old, shape=first.shape) for first, old in carried)]
+        body = simplify(instantiate(body, inputs), frugal=True)
+    return list(body.outputs[1:])
 
 
 @rule("Loop", remedy="give the loop a trip count")

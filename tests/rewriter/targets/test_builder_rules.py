@@ -32,6 +32,57 @@ def test_a_loop_whose_shapes_depend_on_the_step_is_unrolled():
     assert_builds(report.model)
 
 
+@pytest.mark.parametrize(
+    "cut",
+    [
+        """late = Greater(i, n)  s = If(late) <then_branch = p () => (float[4] u) { u = ReduceSum<keepdims=0>(x, zero) },
+        else_branch = q () => (float[4] v) { r = Slice(x, zero, stop, zero)  v = ReduceSum<keepdims=0>(r, zero) }>""",
+        """row = Gather(x, i)  s = Loop(n, yes, row) <body = c (int64 j, bool g, float[4] u) => (bool h, float[4] v) {
+        h = Identity(g)  r = Slice(x, zero, stop, zero)  t = ReduceSum<keepdims=0>(r, zero)  v = Add(u, t) }>""",
+    ],
+)
+def test_so_is_one_with_such_a_shape_in_a_branch_or_an_inner_loop(cut):
+    text = f"""(float[12,4] x) => (float[3,4] y) {{
+        y = Loop(n, yes) <body = b (int64 i, bool go) => (bool on, float[4] s) {{
+            on = Identity(go)  at = Unsqueeze(i, zero)  stop = Add(at, one)  {cut} }}> }}"""
+    report = rewrite(model(text, n=3, yes=True, zero=[0], one=[1]), **PARSER)
+    assert "depends on the step" in reasons(report)
+    assert_builds(report.model)
+
+
+@pytest.mark.parametrize(
+    ("step", "changes"),
+    [
+        ("w = Concat<axis=0>(old, x)  new = Tanh(w)", True),
+        ("new = Slice(old, one, far)", True),
+        (
+            """late = Greater(i, n)  new = If(late) <then_branch = p () => (float[U] u) { u = Identity(old) },
+            else_branch = q () => (float[V] v) { v = Concat<axis=0>(old, x) }>""",
+            True,
+        ),
+        ("w = Concat<axis=0>(old, x)  new = Slice(w, nine, far)", False),
+    ],
+)
+def test_a_carried_value_that_changes_its_shape(step, changes):
+    text = f"""(float[9] x) => (float[L] y) {{ y = Loop(n, yes, x) <
+        body = b (int64 i, bool go, float[A] old) => (bool on, float[B] new) {{ on = Identity(go)  {step} }}> }}"""
+    report = rewrite(model(text, n=3, yes=True, one=[1], nine=[9], far=[99]), **PARSER)
+    assert ("changes its shape" in reasons(report)) == changes
+    assert_builds(report.model)
+
+
+def test_an_if_that_decides_a_shape_within_another_branch():
+    text = """(float[N,4] x, bool d) => (float[A,B] y) {
+        n = Shape<end=1>(x)  c = Greater(n, one)
+        r = If(c) <then_branch = p () => (int64[2] a) { a = Concat<axis=0>(one, n) },
+                   else_branch = q () => (int64[2] b) { b = Concat<axis=0>(n, one) }>
+        y = If(d) <then_branch = s () => (float[A,B] u) { u = Tile(x, r) },
+                   else_branch = t () => (float[A,B] v) { w = Neg(x)  v = Tile(w, r) }> }"""
+    report = rewrite(model(text, one=[1]), **PARSER)
+    assert "which If may not" in reasons(report)
+    assert_builds(report.model)
+
+
 def test_an_if_on_a_rank_is_refused_in_the_file_and_gone_from_the_result():
     text = """(float[N,8] x) => (float[N,16] y) {
         shape = Shape(x)  rank = Size(shape)  is_matrix = Greater(rank, one)
