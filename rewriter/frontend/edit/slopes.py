@@ -20,13 +20,14 @@ from rewriter.frontend.protos import all_nodes
 from rewriter.frontend.unfolded import inferred
 from rewriter.phrases import sample
 
+_ANY_SIZE = 1120  # tried for open dimensions: a multiple of 32 that no stride makes a usual count of channels
+
 
 def with_slopes_by_channel(file: ModelFile, input_shapes: InputShapes, registry: Registry) -> ModelFile:
     """Returns the model with each such slope reshaped to (C, 1, ...), or the same model if it has none."""
     if not any(node.op_type == "PRelu" for node in file.proto.graph.node):
         return file
-    graph = inferred(file, registry, input_shapes, static=False)
-    faulty = {node.outputs[0].name: node for node in graph.nodes if _has_slope_by_channel(node)}
+    faulty = {node.outputs[0].name: node for node in _faulty_prelus(file, input_shapes, registry)}
     if not faulty:
         return file
     variant = probe.copy_of(file)
@@ -50,9 +51,24 @@ def with_slopes_by_channel(file: ModelFile, input_shapes: InputShapes, registry:
     return replace(variant, notices=(*file.notices, notice), outdated=(*file.outdated, *labels))
 
 
-def _has_slope_by_channel(node: Node) -> bool:
+def _faulty_prelus(file: ModelFile, input_shapes: InputShapes, registry: Registry) -> list[Node]:
+    """Returns the PRelus to repair. One that broadcasts only because its width equals its channels is among them."""
+    graph = inferred(file, registry, input_shapes, static=False)
+    found = [node for node in graph.nodes if node.is_op("PRelu") and _is_as_long_as_the_channels(node)]
+    if not all(map(slope_broadcasts, found)):
+        return [node for node in found if node.inputs[1].rank == 1 or not slope_broadcasts(node)]
+    if any(not isinstance((node.inputs[0].shape or (0,))[-1], int) for node in found):  # a slope would fix that width
+        shapes = {x.name: x.shape for x in graph.inputs if x.shape and not x.is_static}
+        if sizes := {name: [n if isinstance(n, int) else _ANY_SIZE for n in shape] for name, shape in shapes.items()}:
+            return _faulty_prelus(file, {**input_shapes, **sizes}, registry)
+    return []
+
+
+def _is_as_long_as_the_channels(prelu: Node) -> bool:
+    """Returns whether the slope has one value for each channel, on an axis that broadcasting aligns with another."""
     with suppress(Decline):
-        if node.is_op("PRelu") and not slope_broadcasts(node):
-            x, slope = node.inputs
-            return x.rank > 2 and slope.dims == (x.length(1),)
+        x, slope = prelu.inputs
+        channels = x.length(1) if x.rank > 2 else 1
+        is_vector = channels > 1 and slope.size == channels and channels in slope.dims
+        return is_vector and slope.rank - slope.dims.index(channels) < x.rank - 1
     return False
