@@ -13,7 +13,6 @@ from rewriter.execute.metric import OwnMetric
 from rewriter.execute.pictures import PictureInput
 from rewriter.execute.samples import SampleSets
 from rewriter.frontend import probe
-from rewriter.frontend.edit.traced_batch import shapes_at
 from rewriter.frontend.export import to_proto
 from rewriter.frontend.feeds import InputShapes
 from rewriter.frontend.file import Model, ModelFile
@@ -101,7 +100,8 @@ def problem_of(source: ModelSource, job: Job) -> Problem:
     )
     only, skip = selection.resolve_only_and_skip(job.only, job.skip, edit.file.proto, original.graph, registry)
     shapes = {**edit.input_shapes, **{x.name: x.dims for x in original.graph.inputs if x.is_static}}
-    shapes = shapes_at(edit.file, edit.traced_batch) | shapes if edit.traced_batch else shapes
+    if traced := edit.traced_batch:
+        shapes = traced.static_shapes(traced.size) | shapes
     named_states(original.graph, job.states)  # a wrong name is refused before the samples are read
     frames = None
     if job.deepstream is not None:
@@ -128,7 +128,9 @@ def problem_of(source: ModelSource, job: Job) -> Problem:
     pictures = picture_inputs(edit.file, original.graph, job, shapes) if job.standalone else {}
     centred = byte_pictures(pictures if job.app is not None and job.int8 and not job.qdq else {}, feeds)
     states = named_states(model.graph, job.states)
-    prepared = Prepared(job, target, policy, model, start, states, centred, edit.traced_batch or 1)
+    prepared = Prepared(
+        job, target, policy, model, start, states, centred, traced.shapes(traced.size) if traced else {}
+    )
     notices = [*notices, *edit.notices, *model.notices, *given.notices]
     return Problem(
         prepared,

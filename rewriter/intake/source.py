@@ -8,7 +8,7 @@ from rewriter.frontend.edit.cut import extract_named
 from rewriter.frontend.edit.resize import resized
 from rewriter.frontend.edit.set_inputs import constants_for, with_constants
 from rewriter.frontend.edit.slopes import with_slopes_by_channel
-from rewriter.frontend.edit.traced_batch import batched_inputs, shapes_at, traced_batch, with_batch
+from rewriter.frontend.edit.traced_batch import TracedBatch, traced_batch, with_batch
 from rewriter.frontend.feeds import InputShapes
 from rewriter.frontend.file import ModelFile
 from rewriter.intake.resize_check import check_resized
@@ -24,7 +24,7 @@ class Source:
     uncut: ModelFile  # the model before the cut, which still has the inputs that --inputs removed
     input_shapes: InputShapes  # the given shapes, without those of removed inputs
     edits: Edits | None
-    traced_batch: int | None = None  # the only size that the model takes, if its batch is still declared open
+    traced_batch: TracedBatch | None = None  # if the batch is still declared open
     notices: tuple[str, ...] = ()
 
 
@@ -52,15 +52,14 @@ def edited(file: ModelFile, job: Job, registry: Registry, *, static: bool) -> So
         file = extract_named(file, job.inputs, job.outputs, shapes, registry, static=static)
     notices: tuple[str, ...] = ()
     if traced := traced_batch(file, shapes, registry):
-        wanted = [shapes[name][0] for name in _input_names(file) if name in shapes and name in batched_inputs(file)]
-        if wanted:
-            shapes = shapes_at(file, wanted[0]) | dict(shapes)
+        if traced.wanted:
+            shapes = traced.static_shapes(traced.wanted) | dict(shapes)
         else:
             notices = (
-                f"The batch is declared open, but the model's constants hold a batch of {traced}. "
+                f"The batch is declared open, but the model's constants hold a batch of {traced.size}. "
                 "That size is used, and --input-shape changes it.",
             )
-        if wanted or static:
+        if traced.wanted or static:
             file, traced = with_batch(file, traced), None
     file = sized(file)
     removed = (removed | constants.keys()) - set(_input_names(file))

@@ -1,9 +1,10 @@
 """What lowering starts from: the prepared model, and the decisions that the search has made about it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from operators.ir import Hold
+from operators.ir.graph import Dim
 from rewriter.frontend.file import Model
 from rewriter.job import Job
 from rewriter.lower.driver.policy import Policy
@@ -25,7 +26,7 @@ class Prepared:
     start: Cut  # its graph, after DeepStream's input gains were added
     states: Sequence[State]
     byte_pictures: frozenset[str] = frozenset()  # the uint8 inputs that are to enter INT8 without loss
-    open_batch: int = 1  # the size that the command gives an open first dimension
+    traced_shapes: Mapping[str, Sequence[Dim]] = field(default_factory=dict)  # with the batch that constants hold
 
     @property
     def dla(self) -> DlaTarget | None:

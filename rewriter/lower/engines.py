@@ -23,8 +23,9 @@ def engines(program: Program) -> dict[Role, EngineSpec]:
 
 def frames_per_call(program: Program) -> int:
     """Returns the batch size of a model with one picture input. An open one counts as in the command."""
-    batch = (program.graph.inputs[0].shape or (1,))[0]
-    return batch if isinstance(batch, int) else program.prepared.open_batch
+    x = program.graph.inputs[0]
+    batch = (program.prepared.traced_shapes.get(x.name, x.shape) or (1,))[0]
+    return batch if isinstance(batch, int) else 1
 
 
 def whole_engine(program: Program) -> EngineSpec:
@@ -54,7 +55,7 @@ def _core(program: Program) -> EngineSpec:
         engine = engine_spec.for_dla(program.core, dla, program.placement, program.job.dla_core)
     else:
         prepared = program.prepared
-        engine = engine_spec.for_gpu(program.core, prepared.target.version, program.job.fp16, prepared.open_batch)
+        engine = engine_spec.for_gpu(program.core, prepared.target.version, program.job.fp16, prepared.traced_shapes)
     # Without a single scale there is nothing to gain from --int8, and TensorRT may refuse the cache.
     has_scales = program.scales and program.scales.values
     return replace(engine, int8=True, cache=cache_text(program) or None) if has_scales else engine

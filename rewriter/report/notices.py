@@ -85,7 +85,7 @@ def of_build(program: Program) -> Iterator[str]:
     yield from _of_dla_build(program)
     yield from program.notices
     if any(engine.shapes for engine in engines(program).values()):
-        other = "each" if program.prepared.open_batch == 1 else "any other"
+        other = "any other" if program.prepared.traced_shapes else "each"
         yield f"In the command, --shapes has 1 for {other} open dimension: put in your sizes."
 
 

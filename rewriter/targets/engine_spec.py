@@ -8,7 +8,7 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from operators.ir import Graph, Tensor
-from operators.ir.graph import substitute
+from operators.ir.graph import Dim, substitute
 from operators.ir.kinds import CASTS
 from rewriter.frontend.file import ModelFile
 from rewriter.frontend.prepare import prepare
@@ -60,17 +60,13 @@ class EngineSpec:
         return self.version >= STRONGLY_TYPED_SINCE
 
 
-def for_gpu(graph: Graph, version: Version, fp16: bool, batch: int = 1) -> EngineSpec:
-    """Returns the settings of a GPU build. A dynamic first dimension is set to `batch`, and any other to 1."""
+def for_gpu(
+    graph: Graph, version: Version, fp16: bool, traced: Mapping[str, Sequence[Dim]] | None = None
+) -> EngineSpec:
+    """Returns the settings of a GPU build. Each dynamic dimension is set to 1, unless `traced` has its size."""
     open_inputs = {x.name: x.shape for x in graph.inputs if x.shape is not None and not x.is_static}
-    named = {
-        shape[0]: batch for shape in open_inputs.values() if isinstance(shape[0], str) and shape[0] not in shape[1:]
-    }
     shapes = {
-        name: [
-            dim if isinstance(dim, int) else named.get(dim or "", 1) if axis else batch
-            for axis, dim in enumerate(shape)
-        ]
+        name: [dim if isinstance(dim, int) else 1 for dim in (traced or {}).get(name, shape)]
         for name, shape in open_inputs.items()
     }
     int8 = _is_quantised(graph)

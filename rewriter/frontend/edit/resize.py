@@ -150,6 +150,8 @@ class _ConstantUpdater:
             return
         if any(map(_changes, was.inputs, node.inputs)):
             self._replace(node, list(self._constants(was, node)))
+        elif node.op == "Expand" and _fixed_operands(was, node) == {0} and node.inputs[1].is_constant:
+            self._replace(node, [(0, _for_the_new_shape(node.inputs[0].array, was.inputs[1], node.inputs[1]))])
         elif node.op in REPEATS and not was.outputs[0].is_constant:
             self._replace(node, list(self._repeats_for_the_batch(was, node)))
         self._replace(node, list(self.divisors.constants(was, node, _fixed_operands(was, node))))
@@ -192,6 +194,8 @@ class _ConstantUpdater:
                 yield k, _repeated(node.inputs[k].array, {axis: batch})
         elif node.op in (*_BROADCASTS, "Concat"):
             yield from _resized_operands(node, pairs, fixed)
+        elif node.op in ("GridSample", "MatMul") and self.batch and _have_the_batch(was.inputs, self.batch[0]):
+            yield from ((k, _repeated(node.inputs[k].array, {0: self.batch})) for k in sorted(fixed))
         elif node.op == "Expand" and 1 in fixed:
             sizes = node.inputs[1].array.copy()
             for axis, (before, after) in changes.items():
@@ -243,6 +247,11 @@ def _fixed_operands(was: Node, node: Node) -> set[int]:
     return {k for k, (a, b) in pairs if a.is_constant and b.is_constant and _is_same(a, b)}
 
 
+def _have_the_batch(operands: Sequence[Tensor], batch: int) -> bool:
+    """Returns whether each operand has one matrix or map for each sample. A single one would broadcast."""
+    return batch > 1 and all(x.shape and len(x.shape) > 2 and x.shape[0] == batch for x in operands)
+
+
 def _is_same(a: Tensor, b: Tensor) -> bool:
     return not b.folded or np.array_equal(a.array, b.array)
 
@@ -275,6 +284,12 @@ def _resized_operands(
     else:
         changes = {axis: sizes for axis, sizes in changes.items() if sizes[0] > 1}
     return ((k, _repeated(node.inputs[k].array, changes)) for k in sorted(fixed))
+
+
+def _for_the_new_shape(values: Array, old: Tensor, new: Tensor) -> Array:
+    """Returns an Expand's constant operand after its shape operand has followed, as for a recurrent layer's state."""
+    sizes = enumerate(zip(old.array.tolist(), new.array.tolist(), strict=True), -old.size) if old.is_constant else ()
+    return _repeated(values, {axis: (before, after) for axis, (before, after) in sizes if 1 < before != after})
 
 
 def _repeated(values: Array, changes: Mapping[int, tuple[int, int]]) -> Array:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from operators.ir import Node, Tensor
 from operators.ir.bodies import instantiate
-from operators.ir.simplify import simplify
 from operators.ir.shape_tensors import shaped_by_the_step
+from operators.ir.simplify import simplify
 from operators.tensorrt.control import reads_missing_condition, shares_output_names
 from rewriter.targets.tensorrt_rules.base import Rules, shapes_differ
 from rewriter.targets.version import Version

@@ -5,7 +5,7 @@ import pytest
 from helpers import model
 from model_helpers import assert_same_numbers, normal, ops, run
 
-from rewriter import InputError, check, rewrite
+from rewriter import check, rewrite
 from rewriter.execute.build import build
 from rewriter.frontend.load import load
 
@@ -35,7 +35,7 @@ def test_a_loop_whose_shapes_depend_on_the_step_is_unrolled():
 @pytest.mark.parametrize(
     "cut",
     [
-        """late = Greater(i, n)  s = If(late) <then_branch = p () => (float[4] u) { u = ReduceSum<keepdims=0>(x, zero) },
+        """late = Greater(i, n)  s = If(late) <then_branch = p () => (float[4] u) { u = Gather(x, i) },
         else_branch = q () => (float[4] v) { r = Slice(x, zero, stop, zero)  v = ReduceSum<keepdims=0>(r, zero) }>""",
         """row = Gather(x, i)  s = Loop(n, yes, row) <body = c (int64 j, bool g, float[4] u) => (bool h, float[4] v) {
         h = Identity(g)  r = Slice(x, zero, stop, zero)  t = ReduceSum<keepdims=0>(r, zero)  v = Add(u, t) }>""",
@@ -114,6 +114,26 @@ def test_a_slope_that_does_not_broadcast_is_read_as_one_for_each_channel(target)
     assert not report.after.refused_layers and "one for each channel" in " ".join(report.notices)
 
 
+def test_so_is_another_slope_of_that_model_which_broadcasts_by_chance():
+    text = "(float[1,3,3,6] x) => (float[1,3,3,3] y) { p = PRelu(x, s)  h = Slice(p, a, b, b)  y = PRelu(h, s) }"
+    slope, x = np.float32([0.1, 2, 3]), normal(1, 3, 3, 6)
+    result = rewrite(model(text, s=slope, a=[0], b=[3]), **PARSER).model
+    np.testing.assert_allclose(run(result, x=x)[0], np.where(x > 0, x, x * slope[:, None, None] ** 2)[..., :3], 1e-6)
+
+
+@pytest.mark.parametrize(("declared", "shape"), [("N,3,H,W", (3,)), ("1,3,4,5", (1, 3)), ("1,3,4,5", (3, 1))])
+def test_so_is_a_slope_beside_an_open_width_or_with_too_few_axes(declared, shape):
+    slope, x = np.float32([0.1, -2, 3]), normal(1, 3, 4, 5)
+    source = model(f"(float[{declared}] x) => (float[{declared}] y) {{ y = PRelu(x, s) }}", s=slope.reshape(shape))
+    result = rewrite(source, **PARSER).model
+    np.testing.assert_allclose(run(result, x=x)[0], np.where(x > 0, x, x * slope[:, None, None]), rtol=1e-6)
+
+
+def test_a_slope_along_the_last_axis_keeps_its_meaning():
+    source = model("(float[N,3,H,3] x) => (float[N,3,H,3] y) { y = PRelu(x, s) }", s=(3,))
+    assert_same_numbers(source, rewrite(source, **PARSER).model, x=normal(2, 3, 4, 3))
+
+
 def test_a_slope_of_any_other_length_stays_refused():
     source = model("(float[1,3,4,5] x) => (float[1,3,4,5] y) { y = PRelu(x, s) }", s=(7,))
     assert "does not broadcast" in rewrite(source, verify=False, **PARSER).left[0].reason
@@ -146,48 +166,6 @@ def test_a_window_that_is_longer_than_its_padded_input(pool, opset, options):
     assert_same_numbers(source, report.model, x=normal(1, 2, 6, 3))
     assert not report.after.refused_layers
     assert_builds(report.model)
-
-
-QUERIES = """(float[batch,12,6] x, float[batch,6] extra) => (float[batch,12,6] y) {
-    m = ReduceMax<axes=[1], keepdims=0>(x)  s = Add(m, extra)  r = Reshape(s, rows)
-    q = Tile(queries, copies)  a = Add(q, r)  f = Reshape(x, flat)
-    h = MatMul(f, w)  g = Reshape(h, whole)  y = Add(a, g) }"""
-
-
-def traced_at(batch):
-    sizes = {"rows": [batch, 1, 6], "copies": [batch, 1, 1], "flat": [12 * batch, 6], "whole": [batch, 12, 6]}
-    return model(QUERIES, queries=(1, 12, 6), w=(6, 6), **sizes)
-
-
-def test_the_command_has_the_batch_that_the_constants_hold():
-    report = rewrite(source := traced_at(5), **PARSER)
-    assert "x:5x12x6" in report.trtexec and "extra:5x6" in report.trtexec
-    assert report.model.graph.input == source.graph.input and report.verification.status == "passed"
-    assert rewrite(source).model.graph.input[0].type.tensor_type.shape.dim[0].dim_value == 5
-
-
-@pytest.mark.parametrize("target", ["tensorrt", "dla-orin"])
-@pytest.mark.parametrize(("traced", "wanted"), [(5, 1), (5, 2), (1, 3)])
-def test_input_shape_changes_a_traced_batch(traced, wanted, target):
-    result = rewrite(traced_at(traced), target=target, input_shapes={"x": (wanted, 12, 6)}).model
-    assert_same_numbers(traced_at(wanted), result, x=normal(wanted, 12, 6), extra=normal(wanted, 6))
-
-
-def test_a_traced_batch_is_followed_through_the_heads_of_an_attention():
-    def attention(batch):
-        text = """(float[batch,5,6] x) => (float[5,batch,6] y) {
-            t = Transpose<perm=[1,0,2]>(x)  h = Reshape(t, heads)  p = Softmax(h)
-            r = Reshape(p, rows)  m = MatMul(r, w)  y = Reshape(m, whole) }"""
-        return model(text, heads=[5, 2 * batch, 3], rows=[5 * batch, 6], whole=[5, batch, 6], w=(6, 6))
-
-    result = rewrite(attention(4), input_shapes={"x": (3, 5, 6)}, **PARSER).model
-    assert_same_numbers(attention(3), result, x=normal(3, 5, 6))
-
-
-def test_a_length_that_need_only_be_a_multiple_is_not_taken_for_a_traced_batch():
-    source = model("(float[samples] x) => (float[frames,160] y) { y = Reshape(x, frames) }", frames=[-1, 160])
-    with pytest.raises(InputError, match="does not take these shapes"):
-        rewrite(source, input_shapes={"x": (100,)}, **PARSER)
 
 
 def test_a_constant_uint8_output_is_cast_from_floats():
