@@ -9,7 +9,8 @@ from onnx import TensorProto
 from operators.ir.kinds import RANDOM
 from rewriter.execute.accuracy import tensors_before_selection
 from rewriter.execute.backend import RunError
-from rewriter.execute.build import build, require_tensorrt
+from rewriter.execute.build import require_tensorrt
+from rewriter.execute.build_process import isolated_build
 from rewriter.execute.chain import Chain
 from rewriter.execute.generation import Generator
 from rewriter.execute.runners import open_runner, require_backends
@@ -156,7 +157,7 @@ def build_program(problem: Problem, program: Program) -> Build:
     """Returns the build of the first part that fails, or else the core's."""
     progress("Building with TensorRT")
     shapes = {} if problem.job.dla_io else problem.input_shapes
-    builds = {role: build(program.files[role], shapes, engine) for role, engine in engines(program).items()}
+    builds = {role: isolated_build(program.files[role], shapes, engine) for role, engine in engines(program).items()}
     role: Role = next((each for each in builds if not builds[each].built), "core")
     if len(builds) == 1:
         return builds[role]
@@ -170,4 +171,4 @@ def build_original(problem: Problem) -> Build:
     progress("Building with TensorRT")
     file, shapes = problem.original.file, problem.input_shapes
     engine = engine_spec.for_file(file, problem.prepared.target, shapes, problem.job.dla_core)
-    return build(file, shapes, replace(engine, pinned=()))
+    return isolated_build(file, shapes, replace(engine, pinned=()))
