@@ -52,11 +52,13 @@ class PlainEinsum(ForParser):
         yield Case([(3, 2, 3), (2, 4)], equation="iji,jk")
         yield Case([(2, 3, 4), (4, 5), (5, 2)], equation="...B,Ba,aZ")
         yield Case([(2, 1), (3, 4)], equation="ij,jk->ik")
+        yield Case([Input((2, 3), np.int32)] * 2, equation="ij,kj->ik").declined("floats")
         yield Case.graph(
             '(float[N,L,4] x, float[4,3] w) => (float[N,L,3] y) { y = Einsum<equation="...i,ij->...j">(x, w) }'
         )
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
+        require(node.inputs[0].numpy_dtype.kind not in "iu", "it is written only for floats")
         terms, result = _lettered(node)
         operands = [_diagonal(b, x, term) for x, term in zip(node.inputs, terms, strict=True)]
         full = {letter for x, term in operands for letter, size in zip(term, x.shape or (), strict=True) if size != 1}

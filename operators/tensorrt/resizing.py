@@ -32,9 +32,9 @@ class ResizeOfEveryAxis(ForParser):
         )
 
     def generate(self) -> Iterator[Case]:
-        text = '(float[N,2,H,6] x, {}[2] s) => (float[N,2,A,B] y) {{ y = Resize<mode="linear", axes=[3,2]>(x, {}) }}'
-        yield Case.graph(text.format("float", ", s"), (2, 2, 4, 6), Input((2,), values=floats(0.5, 2))).at_opset(18)
-        yield Case.graph(text.format("int64", ", , s"), (2, 2, 4, 6), ints(9, 3)).at_opset(18)
+        text = """(float[N,2,H,6] x) => (float[N,2,A,B] y) {{
+            sizes = Shape<end=2>(x)  scales = Cast<to=1>(sizes)  y = Resize<mode="linear", axes=[3,2]>(x, {}) }}"""
+        yield from (Case.graph(text.format(rest), (3, 2, 4, 6)).at_opset(18) for rest in (", scales", ", , sizes"))
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x, sizes = node.inputs[0], node.optional(3)
@@ -63,6 +63,7 @@ class ResizeByMatrices(ForParser):
             ),
         ):
             yield case.at_opset(19)
+        yield Case([Input(x, np.int32, (2**30, 2**30 + 99)), None, floats(1, 1, 2, 0.5)])
         text = '(float[N,2,H,W] x, float[4] s) => (float[N,2,A,B] y) { y = Resize<mode="linear", antialias=1>(x, , s) }'
         yield Case.graph(text.replace("H,W", "9,12"), x, floats(1, 1, 0.5, 0.5)).at_opset(18)
         yield Case.graph(text, x, floats(1, 1, 0.5, 0.5)).at_opset(18).declined("not static")

@@ -116,8 +116,7 @@ class StatedSteps(ForParser):
 
 def lacks_steps(node: Node) -> bool:
     """Returns whether a Slice has INT32 bounds with `axes` and no `steps`."""
-    axes = node.optional(3)
-    return axes is not None and axes.dtype == TensorProto.INT32 and not node.optional(4)
+    return bool(node.optional(3)) and node.inputs[1].dtype == TensorProto.INT32 and not node.optional(4)
 
 
 def slope_broadcasts(prelu: Node) -> bool:
@@ -162,21 +161,6 @@ class BatchedTrilu(ForParser):
         require(len(lengths) > 3, "its rank is not what stands against it")
         matrices = shaped(b, node.inputs[0], [-1, *lengths[-2:]])
         return shaped(b, b.op("Trilu", matrices, node.optional(1), upper=node["upper"]), lengths)
-
-
-class SoftmaxOfRow(ForParser):
-    """The same node, on its vector as a matrix of one row"""
-
-    ops = ("Softmax", "LogSoftmax")
-
-    def matches(self, node: Node) -> bool:
-        return super().matches(node) and len(node.inputs[0].shape or ()) == 1
-
-    def generate(self) -> Iterator[Case]:
-        return (Case([(7,)], axis=0).of(op) for op in self.ops)
-
-    def reconstruct(self, node: Node, b: Builder) -> Tensor:
-        return b.squeeze(b.op(node.op, b.unsqueeze(node.inputs[0], 0), axis=1), 0)
 
 
 class SlicedShape(ForParser):

@@ -112,7 +112,8 @@ def build_engine(file: ModelFile, feed: Feed, spec: EngineSpec | None = None) ->
 
         profile = Profile()
         for tensor in map(network.get_input, range(network.num_inputs)):
-            value = feed[tensor.name]
+            # The parser puts "__" before the name of an input that is also an output.
+            value = feed[tensor.name if tensor.name in feed else tensor.name.removeprefix("__")]
             fixed = tuple(np.ravel(value).tolist()) if tensor.is_shape_tensor else np.shape(value)
             profile.add(tensor.name, fixed, fixed, fixed)
         if spec and (unknown := unknown_layers(network, spec)):

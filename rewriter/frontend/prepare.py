@@ -16,6 +16,7 @@ from operators.base.builder import OPSET
 from operators.gradient.tape import GradientReader, LostGradient, Tape
 from operators.ir import ABSENT, Decline, Graph, Node
 from operators.ir.bodies import function_body
+from operators.ir.kinds import POOLS
 from operators.ir.reader import versions
 from operators.ir.simplify import InvalidNodeError, Simplifier
 from operators.registry import Registry
@@ -89,8 +90,15 @@ def prepare(
 def as_stored(file: ModelFile, registry: Registry) -> Graph:
     """Returns the graph as TensorRT's parser sees it: with its declared inputs and all its nodes, none folded."""
     graph, simplifier = read_model(file, registry)
+    pools = {tuple(node.outputs): node for node in graph.nodes if node.is_op(*POOLS)}  # inference respells some
     with FoldingLimit.of(file).counting():
         graph = replace(simplifier, frugal=True, keeps_nodes=True).graph(graph)
+    nodes = [pools.get(tuple(node.outputs), node) for node in graph.nodes]
+    computed = {y for node in nodes for y in node.writes}
+    for y in graph.outputs:
+        if y.is_constant and y not in computed:  # the parser adds a layer for it
+            nodes.append(Node("Identity", [y], [replace(y)], name=y.name))
+    graph = graph.with_nodes(nodes)
     pending = list(graph.walk())
     while pending:
         node = pending.pop()

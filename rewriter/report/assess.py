@@ -71,5 +71,6 @@ def _is_as_stored(prepared: Model) -> bool:
     stored, nodes = prepared.file.proto.graph, prepared.graph.nodes
     same_nodes = len(nodes) == sum(node.op_type != "Constant" for node in stored.node)
     is_plain = not any(node.subgraphs or node.members or any(x.folded for x in node.inputs) for node in nodes)
+    is_plain &= all(node.source for node in nodes) and not any(y.is_constant for y in prepared.graph.outputs)
     has_branches = any(node.op_type == "If" for node in stored.node)
     return same_nodes and is_plain and not (prepared.pinned or has_branches or prepared.file.proto.functions)

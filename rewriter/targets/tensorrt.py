@@ -22,6 +22,7 @@ from rewriter.targets.verdict import TAKEN, Verdict
 from rewriter.targets.version import Version
 
 _CARRY_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "Cast", "Constant", "Shape", *MOVES)
+_NO_SHAPE_TYPES = (*FLOATS, TensorProto.BOOL)
 _USE_UNOPTIMISED_MODEL = "start from the model as it was before ONNX Runtime's optimiser or quantizer saved it"
 _DIFFERENTIABLE = "take that step out of what is differentiated, or write it with other operators"
 _INNER_UINT8 = Verdict("refused", "UINT8 is only for the model's inputs and outputs", "keep the tensor in floats")
@@ -34,7 +35,8 @@ class Uses(NamedTuple):
     read: set[Tensor]  # read by a node
     needed: set[Tensor]  # read by a node, or a graph output
     shapes: set[Tensor]  # shape tensors, whose values decide a shape
-    ends: Collection[Tensor]  # the model's inputs and outputs
+    inputs: Collection[Tensor]  # of the model
+    outputs: Collection[Tensor]
 
     @classmethod
     def of(cls, graph: Graph, outer: "Uses | None" = None) -> "Uses":
@@ -42,7 +44,8 @@ class Uses(NamedTuple):
         read = {tensor for node in graph.nodes for tensor in node.reads}
         read.update(outer.read.intersection(graph.outputs) if outer else ())
         shapes = shape_tensors(graph.nodes, outer.shapes.intersection(graph.outputs) if outer else ())
-        return cls(read, read.union(graph.outputs), shapes, outer.ends if outer else {*graph.inputs, *graph.outputs})
+        ends = (outer.inputs, outer.outputs) if outer else (set(graph.inputs), set(graph.outputs))
+        return cls(read, read.union(graph.outputs), shapes, *ends)
 
 
 @dataclass(frozen=True)
@@ -95,13 +98,16 @@ class TensorRtTarget:
         decides = not uses.shapes.isdisjoint(node.outputs)
         if decides and node.is_op("OneHot", "If"):
             yield Verdict("refused", f"its result decides a shape, which {node.op} may not")
-        if self.version >= table.ANY_SHAPE_TENSOR_SINCE or node.is_op("Shape", "Size"):
+        if node.is_op("Shape", "Size"):
             return
-        for x in (*node.inputs, *node.outputs):
-            if x in uses.shapes and x in uses.ends and x.dtype in FLOATS:
+        is_old = self.version < table.ANY_SHAPE_TENSOR_SINCE
+        for x in (x for x in (*node.inputs, *node.outputs) if x in uses.shapes and x.dtype in _NO_SHAPE_TYPES):
+            # From TensorRT 10, what has an open shape may be computed on the device, and so be of any type.
+            is_on_the_host = x.is_static and (not decides or all(y.is_static for y in node.writes))
+            if (x in uses.inputs and (is_old or is_on_the_host)) or (x in uses.outputs and is_old):
                 reason = f"{x.name!r} decides a shape, so as an input or output it must be an integer"
                 yield Verdict("refused", reason, "give its value with --set-input, or export it as an integer")
-        if decides and any(is_large(x) and not x.is_constant for x in node.inputs):
+        if is_old and decides and any(is_large(x) and not x.is_constant for x in node.inputs):
             reason = f"it computes a shape from more than {LARGEST_SHAPE_TENSOR} values"
             yield Verdict("refused", reason, f"use TensorRT {table.ANY_SHAPE_TENSOR_SINCE}, or cut the model here")
 

@@ -19,7 +19,7 @@ OPSETS = {
 
 FUNCTIONS_SINCE = Version(10)
 HIGHEST_RANK = 8
-ANY_SHAPE_TENSOR_SINCE = Version(10)  # before it, shapes cannot come from large tensors or float inputs
+ANY_SHAPE_TENSOR_SINCE = Version(10)  # before it, shapes cannot come from large tensors
 INT64_SINCE = Version(10)  # before it, INT64 is narrowed to INT32
 
 TYPES_SINCE: dict[int, Version] = {

@@ -7,9 +7,6 @@ RTX_REFUSES = (
     ("DeformConv", "Plugin not found"),  # RTX ships none of TensorRT's plugins
     ("NonZero RoiAlign", "plugin registry"),
     ("ScatterElements", "Unsupported reduction type"),
-    ("Resize", "must have type Int32 or Int64"),  # scales that are an input of the model
-    ("Range Resize Upsample", "isInFlight"),  # the same: a shape that depends on a float input
-    ("Celu", "The rank of operands"),  # in 16 bits
 )
 
 # RTX parses these, and its builder has no kernel for them.

@@ -88,7 +88,7 @@ class _Legaliser:
         bound_computed_ks(graph)
         self.fixed_types |= _must_stay_narrow(graph, self.policy.registry)
         uses = Uses.of(graph)
-        nodes = self.nodes(graph.nodes, uses._replace(ends=()) if inner else uses)
+        nodes = self.nodes(graph.nodes, uses._replace(inputs=(), outputs=()) if inner else uses)
         return graph if nodes == graph.nodes else quantised.without_casts_at_qdq(graph.with_nodes(nodes).pruned())
 
     def nodes(self, nodes: Sequence[Node], uses: Uses) -> list[Node]:

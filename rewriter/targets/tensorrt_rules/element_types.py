@@ -3,7 +3,7 @@
 from onnx import TensorProto
 
 from operators.ir import Node
-from rewriter.targets.tensorrt_rules.base import HALVES, Rules
+from rewriter.targets.tensorrt_rules.base import HALVES, MAKE_STATIC, Rules
 from rewriter.targets.tensorrt_table import QUANTIZED_TYPES, REDUCTIONS
 from rewriter.targets.version import Version
 
@@ -17,7 +17,8 @@ def _booleans(node: Node) -> object:
     return node.inputs[0].dtype == TensorProto.BOOL and "BOOL is not supported"
 
 
-@rule("MatMul", "Gemm", "PRelu", "Relu", "ReduceL2")
+@rule("MatMul", "Gemm", "PRelu", "Relu", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "Einsum")
+@rule("Resize", "Upsample", remedy=MAKE_STATIC)
 @rule("Sign", until=Version(10))
 @rule("Erf", "ArgMax", "ArgMin", "TopK", until=Version(8, 6))
 @rule("Pow", until=Version(10, 12))
@@ -33,11 +34,18 @@ def _quantized_casts(node: Node) -> object:
 
 
 @rule("Range", remedy="count in float32 or in integers, and cast the result")
-def _half_range(node: Node) -> object:
+@rule("Celu")
+def _halves(node: Node) -> object:
     return node.inputs[0].dtype in HALVES and "16-bit floats are not supported"
 
 
-@rule("TopK", since=Version(8, 6))
+@rule("Identity")
+def _constant_bytes(node: Node) -> object:
+    x = node.inputs[0]
+    return x.is_constant and x.dtype == TensorProto.UINT8 and "no layer gives a UINT8 constant"
+
+
+@rule("TopK", since=Version(8, 6), remedy="make its axis static, or sort floats if the values are below 2^24")
 def _rounded_integers(node: Node) -> object:
     return node.inputs[0].dtype in _INTEGERS and "integers would be rounded to float32"
 

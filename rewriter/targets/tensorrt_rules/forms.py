@@ -4,6 +4,7 @@ from onnx import TensorProto
 
 from operators.ir import ABSENT, Node
 from operators.ir.kinds import RECURRENT
+from operators.tensorrt.low_ranks import LOWEST_RANKS, lacks_an_axis
 from operators.tensorrt.selection import LARGEST_K
 from operators.tensorrt.spelling import lacks_steps, slope_broadcasts
 from rewriter.targets.tensorrt_rules.base import HALVES, MAKE_STATIC, Rules, shapes_differ
@@ -43,7 +44,8 @@ def _leading_axes(node: Node) -> object:
 
 @rule("Slice", since=Version(10, 11))  # 10.10 still takes it, and TensorRT-RTX does not
 def _unstated_steps(node: Node) -> object:
-    return lacks_steps(node) and "with INT32 bounds it needs `steps`"
+    is_fixed = node.inputs[0].is_static and all(x.is_constant for x in node.reads[1:])
+    return is_fixed and lacks_steps(node) and "with constant INT32 bounds it needs `steps`"
 
 
 @rule("PRelu", remedy="give the slope an axis of length 1 for each axis after the channels")
@@ -94,8 +96,13 @@ def _capitals(node: Node) -> object:
     return node["equation"] != node["equation"].lower() and "capital letters are not supported"
 
 
-@rule("Softmax", "LogSoftmax")
-def _softmax_rank(node: Node) -> object:
+@rule(*LOWEST_RANKS)
+def _low_rank(node: Node) -> object:
+    return lacks_an_axis(node) and f"rank {node.inputs[0].rank} is not supported"
+
+
+@rule("Hardmax")
+def _hardmax_rank(node: Node) -> object:
     return node.opset >= 13 and node.inputs[0].rank == 1 and "rank 1 is not supported"
 
 
@@ -186,7 +193,11 @@ def _attention_forms(node: Node) -> object:
 @rule("Attention")
 def _fused_attention(node: Node) -> object:
     """The parser asks for a fused kernel, and the build fails without one. TensorRT may fuse the spelled-out form."""
-    query = node.inputs[0]
+    query, key = node.inputs[:2]
+    if query is key:
+        return "the builder crashes if the queries are the keys"
+    if query.rank == 4 and query.shape and query.shape[2] == 1:
+        return "it is sure of a kernel only for more than one query"
     is_fused = query.dtype in HALVES and query.length(-1) in _FUSED_HEAD_SIZES
     return not is_fused and "it is sure of a kernel only for 16-bit floats and head sizes of 16, 24, ... 256"
 

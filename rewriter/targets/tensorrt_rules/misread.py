@@ -1,7 +1,8 @@
 """Nodes that the parser accepts without an error, and computes differently."""
 
 from operators.ir import Node
-from operators.ir.kinds import RECURRENT
+from operators.ir.kinds import POOLS, RECURRENT
+from operators.ir.window import windows_of
 from operators.tensorrt.spelling import MISREAD_DEFAULTS, is_idle_sum
 from rewriter.targets.tensorrt_rules.base import Rules
 from rewriter.targets.tensorrt_table import REDUCTIONS
@@ -30,6 +31,15 @@ def _new_mode_names(node: Node) -> object:
 @rule("Resize", until=Version(10))
 def _ignored_axes(node: Node) -> object:
     return "axes" in node.attrs and "`axes` is ignored"
+
+
+@rule(*POOLS, remedy="give it a larger input, or a smaller window")
+def _overlong_window(node: Node) -> object:
+    if node.get("ceil_mode") or node["auto_pad"].startswith("SAME"):
+        return None
+    pairs = zip(windows_of(node, node["kernel_shape"]), (node.inputs[0].shape or ())[2:], strict=False)
+    is_overlong = any(isinstance(length, int) and window.outputs(length) < 1 for window, length in pairs)
+    return is_overlong and "its window is longer than its padded input, so it would give no output"
 
 
 @rule("Split", until=Version(10))

@@ -164,13 +164,45 @@ def test_a_window_that_is_longer_than_its_padded_input(pool, opset, options):
     text = f"(float[1,2,6,3] x) => (y) {{ y = {pool} kernel_shape=[2,6], strides=[1,4], pads=[0,1,0,0]>(x) }}"
     report = rewrite(source := model(text, opset), **options)
     assert_same_numbers(source, report.model, x=normal(1, 2, 6, 3))
+    assert "longer than its padded input" in reasons(report)
     assert not report.after.refused_layers
     assert_builds(report.model)
 
 
 def test_a_constant_uint8_output_is_cast_from_floats():
     source = model("(float[4] x) => (float[4] y, uint8[3] colour) { y = Relu(x) }", colour=np.uint8([0, 128, 255]))
+    assert "UINT8 constant" in reasons(report := check(source, **PARSER)) and not report.passed
     result = rewrite(source, **PARSER).model
     assert_same_numbers(source, result, x=normal(4))
+    assert check(result, **PARSER).passed
     assert rewrite(result, **PARSER).model == result
     assert_builds(result)
+
+
+@pytest.mark.parametrize("version", ["8.6", "10.3"])
+@pytest.mark.parametrize("kind", ["float", "bool"])
+def test_an_input_that_decides_a_shape_must_be_an_integer(kind, version):
+    text = f"({kind}[1] n, float[9] x) => (float[K] y) {{ stop = Cast<to=7>(n)  y = Slice(x, zero, stop) }}"
+    report = rewrite(source := model(text, zero=[0]), trt_version=version, verify=False, **PARSER)
+    assert "'n' decides a shape" in report.left[0].reason
+    assert_builds(rewrite(source, trt_version=version, set_inputs={"n": [1]}, **PARSER).model)
+
+
+def test_from_tensorrt_10_an_input_of_open_shape_may_decide_one():
+    text = "(float[N] x) => (float[K] y) { c = Cast<to=7>(x)  stop = ReduceSum(c)  y = Slice(x, zero, stop) }"
+    source = model(text, zero=[0])
+    assert check(source, **PARSER).passed
+    assert_builds(source)
+
+
+@pytest.mark.parametrize(("operands", "queries"), [("q, q, v", 8), ("q, k, v", 1)])
+def test_an_attention_that_the_builder_fails_on_is_spelled_out(operands, queries):
+    text = f"""(float16[1,2,{queries},32] q, float16[1,2,8,32] k, float16[1,2,8,32] v) => (float16[1,2,{queries},32] y)
+        {{ y = Attention({operands}) }}"""
+    result = rewrite(model(text, 23), trt_version="11.1", **PARSER).model
+    assert "Attention" not in ops(result)
+    assert_builds(result)
+
+
+def test_a_model_whose_input_is_also_an_output_builds():
+    assert_builds(model("(float[N] x) => (float[N] y, float[N] x) { y = Relu(x) }"))

@@ -3,7 +3,10 @@
 import os
 import random
 
+import numpy as np
+import onnx
 import pytest
+from helpers import model as model_of
 from onnx_cases import frozen, onnx_cases
 from random_graphs import random_model
 from rtx_differences import is_rtx_alone
@@ -11,6 +14,7 @@ from rtx_differences import is_rtx_alone
 from rewriter import InputError, rewrite
 from rewriter.execute.build import build
 from rewriter.frontend.load import load
+from rewriter.targets.tensorrt_rules import RULES
 
 pytest.importorskip("tensorrt_rtx")
 
@@ -39,6 +43,28 @@ def false_all_clears(model, targets):
         for label, each, result in results
         if not (result.built or is_rtx_alone(each, result.summary))
     ]
+
+
+def test_a_missing_rule_is_noticed(monkeypatch):
+    source = model_of("(float[7] x) => (float[7] y) { y = Softmax(x) }")
+    assert not false_all_clears(source, OLDER)
+    monkeypatch.delitem(RULES, "Softmax")
+    assert "as it is" in false_all_clears(source, OLDER)[0]
+
+
+@pytest.mark.parametrize(
+    ("operand", "step"),
+    [
+        *(("float[7]", f"{op}(x)") for op in ("ArgMax", "ArgMin<keepdims=0>", "Hardmax")),
+        *(("float", f"{op}(x)") for op in ("ReduceSum", "ReduceMax", "ReduceL2")),
+        ("float[2,5,6]", "LRN<size=3>(x)"),
+        ("int32[1,1,4,4]", "Resize(x, , scales)"),
+        ("int32[4,4]", 'Einsum<equation="ij,jk">(x, x)'),
+    ],
+)
+def test_a_rank_or_type_that_onnxs_cases_lack(operand, step):
+    source = model_of(f"({operand} x) => (y) {{ y = {step} }}", scales=np.float32([1, 1, 2, 2]))
+    assert not false_all_clears(onnx.shape_inference.infer_shapes(source), OLDER)
 
 
 @pytest.mark.parametrize("seed", range(GRAPHS))

@@ -159,8 +159,9 @@ def test_a_sequence_that_leaves_the_model_is_left_as_it_was():
 
 def test_attention_stays_only_in_the_form_that_the_parser_builds():
     def result(width, settings="", t="float16"):
-        text = f"""({t}[1,2,3,16] q, {t}[1,2,3,{width}] v, {t}[1,2,3,3] m) => ({t}[1,2,3,{width}] y) {{
-            y = Attention{settings}(q, q, v, m)
+        text = f"""({t}[1,2,3,16] q, {t}[1,2,3,16] k, {t}[1,2,3,{width}] v, {t}[1,2,3,3] m)
+            => ({t}[1,2,3,{width}] y) {{
+            y = Attention{settings}(q, k, v, m)
         }}"""
         return ops(rewritten(model(text, 23), "11.1").model.graph)
 
