@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.ir import Decline, Graph, Node, Tensor, schemas
+from operators.ir.bounds import INDEX_TYPES
 from operators.ir.graph import FLOATS, substitute
 from operators.ir.kinds import MOVES
 from operators.ir.shape_tensors import LARGEST_SHAPE_TENSOR, is_large, shape_tensors
@@ -112,7 +113,7 @@ class TensorRtTarget:
             yield Verdict("refused", reason, f"use TensorRT {table.ANY_SHAPE_TENSOR_SINCE}, or cut the model here")
 
     def notices(self, graph: Graph) -> list[str]:
-        """Returns warnings that no rewrite can avoid: a narrowed type, or an opset that the release does not know."""
+        """Returns warnings that no rewrite can avoid: a narrowed type, an unknown opset, an input that sets a shape."""
         nodes = list(_every_node(graph))
         found = []
         if (opset := max((node.opset for node in nodes if not node.domain), default=0)) > self.opsets[-1]:
@@ -124,6 +125,12 @@ class TensorRtTarget:
             wide = [node for node in nodes if node.op != "Slice" and any(map(_exceeds_32_bits, node.reads))]
             if wide:
                 found.append(f"TensorRT {self.version} clamps INT64 to 32 bits, and {wide[0].label} reads more.")
+        small = [x for x in graph.inputs if x.dtype in INDEX_TYPES and x.is_static and not is_large(x)]
+        if small and (sizing := shape_tensors(graph.nodes).intersection(small)):
+            found.append(
+                f"The values of input {min(x.name for x in sizing)!r} decide a shape, so the build needs their range: "
+                "add --minShapes, --optShapes and --maxShapes to the command, or fix them with --set-input."
+            )
         return found
 
     def _refusals(self, node: Node) -> Iterator[Verdict]:

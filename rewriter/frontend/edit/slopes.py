@@ -1,6 +1,6 @@
 """Repairs a PRelu whose slope is a vector over the channels, as before opset 7, and so does not broadcast.
 
-MXNet's exporter wrote such nodes at every opset. No runtime takes them, so the repaired model is the reference.
+MXNet's exporter wrote such nodes at every opset. ONNX does not define them, so the repaired model is the reference.
 """
 
 from contextlib import suppress
@@ -46,7 +46,7 @@ def with_slopes_by_channel(file: ModelFile, input_shapes: InputShapes, registry:
     labels = [node.label for node in faulty.values()]
     notice = (
         f"The slope of {sample(labels)} does not broadcast, and was read as one for each channel. "
-        "No runtime takes the model as it is, so the result is compared with that reading."
+        "ONNX does not define the model as it is, so the result is compared with that reading."
     )
     return replace(variant, notices=(*file.notices, notice), outdated=(*file.outdated, *labels))
 

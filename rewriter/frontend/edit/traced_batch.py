@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import TypeAlias
 
 from operators.ir import Decline, Node
@@ -53,17 +54,17 @@ def traced_batch(file: ModelFile, input_shapes: InputShapes, registry: Registry)
     """
     tensors = (value for value in probe.free_inputs(file.proto) if value.type.HasField("tensor_type"))
     declared = {value.name: probe.declared_shape(value.type) or () for value in tensors}
-    given = {
-        (name, axis): size
+    given = {  # a wrong rank or an invalid size is left to `prepare`
+        (name, axis): int(size)
         for name, shape in input_shapes.items()
-        if len(shape) == len(declared.get(name, ()))
+        if len(shape) == len(declared.get(name, ())) and all(isinstance(n, Integral) and n > 0 for n in shape)
         for axis, size in enumerate(shape)
     }
     groups = _possible_batches(declared)
     asked = next((given[axis] for axes in groups.values() for axis in axes if axis in given), None)
     wanted = 1 if asked is None else asked
     groups = {key: axes for key, axes in groups.items() if all(given.get(axis, wanted) == wanted for axis in axes)}
-    if not (groups and all(isinstance(size, int) and size > 0 for size in given.values()) and wanted <= _LARGEST_BATCH):
+    if not groups or wanted > _LARGEST_BATCH:
         return None
     batch = [axis for axes in groups.values() for axis in axes]
 

@@ -188,6 +188,12 @@ def test_an_input_that_decides_a_shape_must_be_an_integer(kind, version):
     assert_builds(rewrite(source, trt_version=version, set_inputs={"n": [1]}, **PARSER).model)
 
 
+def test_the_summary_says_that_an_integer_input_which_decides_a_shape_needs_a_range():
+    text = "(int64[1] n, float[9] x) => (float[K] y) { y = Slice(x, zero, n) }"
+    assert "'n' decide a shape" in " ".join(rewrite(model(text, zero=[0]), **PARSER).notices)
+    assert not rewrite(model(text.replace("Slice(x, zero, n)", "Gather(x, n)")), **PARSER).notices
+
+
 def test_from_tensorrt_10_an_input_of_open_shape_may_decide_one():
     text = "(float[N] x) => (float[K] y) { c = Cast<to=7>(x)  stop = ReduceSum(c)  y = Slice(x, zero, stop) }"
     source = model(text, zero=[0])
