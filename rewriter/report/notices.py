@@ -86,7 +86,7 @@ def of_build(program: Program) -> Iterator[str]:
     yield from _of_dla_build(program)
     yield from program.notices
     if any(engine.shapes for engine in engines(program).values()):
-        other = "each" if program.prepared.open_batch == 1 else "every other"
+        other = "every other" if program.prepared.traced_shapes else "each"
         yield f"The command's --shapes sets {other} dynamic dimension to 1. Put in your own sizes."
 
 

@@ -10,34 +10,23 @@ import numpy as np
 from onnx import TensorProto
 
 from operators.ir import Decline, Graph, Node, Tensor, schemas
+from operators.ir.bounds import INDEX_TYPES
 from operators.ir.graph import FLOATS, substitute
 from operators.ir.kinds import MOVES
 from operators.ir.shape_tensors import LARGEST_SHAPE_TENSOR, is_large, shape_tensors
 from rewriter.frontend.opsets import convert
 from rewriter.targets import tensorrt_table as table
-from rewriter.targets.tensorrt_rules import GRID_SAMPLE_NAMES_SINCE, RULES
+from rewriter.targets.tensorrt_rules import RULES
+from rewriter.targets.tensorrt_rules.misread import GRID_SAMPLE_NAMES_SINCE
+from rewriter.targets.unknown_operators import unknown_operator
 from rewriter.targets.verdict import TAKEN, Verdict
 from rewriter.targets.version import Version
 
 _CARRY_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "Cast", "Constant", "Shape", *MOVES)
-_NEEDS_PLUGIN = Verdict(
-    "unknown", "it needs a TensorRT plugin", "load its library when building, or give its formula with --operators"
-)
-_UNCONVERTED = Verdict(
-    "unknown",
-    "it is a TensorFlow operator that the exporter left unconverted",
-    "convert again with a newer tf2onnx and --opset 17, or replace it in the TensorFlow model",
-)
-_LEFT_BY_PYTORCH = Verdict(
-    "unknown",
-    "it is a PyTorch operator that the exporter left unconverted",
-    "export again at opset 17 or later without ATen fallback, or give its formula with --operators",
-)
+_NO_SHAPE_TYPES = (*FLOATS, TensorProto.BOOL)
 _USE_UNOPTIMISED_MODEL = "start from the model as it was before ONNX Runtime's optimiser or quantizer saved it"
 _DIFFERENTIABLE = "take that step out of what is differentiated, or write it with other operators"
 _INNER_UINT8 = Verdict("refused", "UINT8 is only for the model's inputs and outputs", "keep the tensor in floats")
-
-
 _CALL = Verdict("refused", f"TensorRT has a model's own functions only from {table.FUNCTIONS_SINCE}", "inline them")
 
 
@@ -47,7 +36,8 @@ class Uses(NamedTuple):
     read: set[Tensor]  # read by a node
     needed: set[Tensor]  # read by a node, or a graph output
     shapes: set[Tensor]  # shape tensors, whose values decide a shape
-    ends: Collection[Tensor]  # the model's inputs and outputs
+    inputs: Collection[Tensor]  # of the model
+    outputs: Collection[Tensor]
 
     @classmethod
     def of(cls, graph: Graph, outer: "Uses | None" = None) -> "Uses":
@@ -55,7 +45,8 @@ class Uses(NamedTuple):
         read = {tensor for node in graph.nodes for tensor in node.reads}
         read.update(outer.read.intersection(graph.outputs) if outer else ())
         shapes = shape_tensors(graph.nodes, outer.shapes.intersection(graph.outputs) if outer else ())
-        return cls(read, read.union(graph.outputs), shapes, outer.ends if outer else {*graph.inputs, *graph.outputs})
+        ends = (outer.inputs, outer.outputs) if outer else (set(graph.inputs), set(graph.outputs))
+        return cls(read, read.union(graph.outputs), shapes, *ends)
 
 
 @dataclass(frozen=True)
@@ -108,18 +99,21 @@ class TensorRtTarget:
         decides = not uses.shapes.isdisjoint(node.outputs)
         if decides and node.is_op("OneHot", "If"):
             yield Verdict("refused", f"its result decides a shape, which {node.op} may not")
-        if self.version >= table.ANY_SHAPE_TENSOR_SINCE or node.is_op("Shape", "Size"):
+        if node.is_op("Shape", "Size"):
             return
-        for x in (*node.inputs, *node.outputs):
-            if x in uses.shapes and x in uses.ends and x.dtype in FLOATS:
+        is_old = self.version < table.ANY_SHAPE_TENSOR_SINCE
+        for x in (x for x in (*node.inputs, *node.outputs) if x in uses.shapes and x.dtype in _NO_SHAPE_TYPES):
+            # From TensorRT 10, what has an open shape may be computed on the device, and so be of any type.
+            is_on_the_host = x.is_static and (not decides or all(y.is_static for y in node.writes))
+            if (x in uses.inputs and (is_old or is_on_the_host)) or (x in uses.outputs and is_old):
                 reason = f"{x.name!r} decides a shape, so as an input or output it must be an integer"
                 yield Verdict("refused", reason, "give its value with --set-input, or export it as an integer")
-        if decides and any(is_large(x) and not x.is_constant for x in node.inputs):
+        if is_old and decides and any(is_large(x) and not x.is_constant for x in node.inputs):
             reason = f"it computes a shape from more than {LARGEST_SHAPE_TENSOR} values"
             yield Verdict("refused", reason, f"use TensorRT {table.ANY_SHAPE_TENSOR_SINCE}, or cut the model here")
 
     def notices(self, graph: Graph) -> list[str]:
-        """Returns warnings that no rewrite can avoid: a narrowed type, or an opset that the release does not know."""
+        """Returns warnings that no rewrite can avoid: a narrowed type, an unknown opset, an input that sets a shape."""
         nodes = list(_every_node(graph))
         found = []
         if (opset := max((node.opset for node in nodes if not node.domain), default=0)) > self.opsets[-1]:
@@ -131,6 +125,12 @@ class TensorRtTarget:
             wide = [node for node in nodes if node.op != "Slice" and any(map(_exceeds_32_bits, node.reads))]
             if wide:
                 found.append(f"TensorRT {self.version} clamps INT64 to 32 bits, and {wide[0].label} reads more.")
+        small = [x for x in graph.inputs if x.dtype in INDEX_TYPES and x.is_static and not is_large(x)]
+        if small and (sizing := shape_tensors(graph.nodes).intersection(small)):
+            found.append(
+                f"The values of input {min(x.name for x in sizing)!r} decide a shape, so the build needs their range: "
+                "add --minShapes, --optShapes and --maxShapes to the command, or fix them with --set-input."
+            )
         return found
 
     def _refusals(self, node: Node) -> Iterator[Verdict]:
@@ -197,27 +197,11 @@ class TensorRtTarget:
             reason = f"the parser ignores its domain and would run the standard {node.op}"
             yield Verdict("unknown", reason, "give the plugin's operator a name of its own")
         elif since == table.NEVER and not remedy and (node.domain not in table.STANDARD_DOMAINS or not node.schema):
-            yield (
-                _LEFT_BY_PYTORCH
-                if _is_pytorch_op(node)
-                else _UNCONVERTED
-                if self._is_tensorflow_op(node)
-                else _NEEDS_PLUGIN
-            )
+            yield unknown_operator(node, self.exporter)
         elif since == table.NEVER:
             yield Verdict("refused", f"no TensorRT release has {node.op}", remedy or "write a plugin for it")
         elif since > self.version:
             yield Verdict("refused", f"TensorRT has {node.op} only from {since}", f"use TensorRT {since} or later")
-
-    def _is_tensorflow_op(self, node: Node) -> bool:
-        if node.domain:
-            return node.domain in table.TENSORFLOW_DOMAINS
-        if _is_marked_as_plugin(node):
-            return False
-        is_marked = any(name in node.attrs for name in table.TENSORFLOW_ATTRIBUTES)
-        return (
-            is_marked or self.exporter in table.TENSORFLOW_EXPORTERS or node.op.startswith(table.TENSORFLOW_OPERATORS)
-        )
 
     def lack_of_the_board(self, tensor: Tensor) -> str | None:
         """Returns why the board cannot hold a tensor of this type, or None if it can, or is not known."""
@@ -240,17 +224,6 @@ class TensorRtTarget:
         if tensor.dtype in table.QUANTIZED_TYPES and not node.is_op(*_CARRY_QUANTIZED):
             return f"{name} exists only between QuantizeLinear and DequantizeLinear"
         return None
-
-
-def _is_marked_as_plugin(node: Node) -> bool:
-    return "plugin_version" in node.attrs or node.op.lower().endswith(("_trt", "plugin"))
-
-
-def _is_pytorch_op(node: Node) -> bool:
-    """PyTorch leaves an operator in a domain of its own, or in none under ATen's name, which is in lower case."""
-    if node.domain:
-        return node.domain in table.PYTORCH_DOMAINS or node.domain.startswith(table.PYTORCH_DOMAIN_PREFIXES)
-    return (node.op in ("ATen", "PythonOp") or node.op.islower()) and not _is_marked_as_plugin(node)
 
 
 def _every_node(graph: Graph) -> Iterator[Node]:
