@@ -62,7 +62,9 @@ class Sin(Decomposition):
     """t * p(t * t), with t = x mirrored at the crests until it is within pi / 2; Cos(x) is Sin(pi / 2 - abs(x))"""
 
     ops = ("Sin", "Cos")
-    approximation = Approximation(f"abs(x) <= {LARGEST_ANGLE}, proved or seen", 2e-5, 6e-2, magnifiable=True)
+    approximation = Approximation(
+        f"abs(x) <= {LARGEST_ANGLE}, by proof or in the samples", 2e-5, 6e-2, magnifiable=True
+    )
 
     def generate(self) -> Iterator[Case]:
         for op in self.ops:

@@ -75,7 +75,9 @@ class Reciprocal(Decomposition):
 class Sqrt(Decomposition):
     """x * y, with y = chords of 1 / sqrt(x) between powers of two, corrected by a series in 1 - x * y * y"""
 
-    approximation = Approximation("x = 0 or x >= 2^-28; sign proved or seen", 1e-5, 2e-3, "relative")
+    approximation = Approximation(
+        "x = 0 or x >= 2^-28; never negative, by proof or in the samples", 1e-5, 2e-3, "relative"
+    )
 
     def generate(self) -> Iterator[Case]:
         yield _positive("Sqrt(p)", floor=0.0)

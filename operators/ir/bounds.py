@@ -25,7 +25,7 @@ MARGIN = 8  # an observed range is widened by this factor at both ends
 SMALLEST_DIVISOR = 2.0**-15  # the last power of two whose reciprocal FP16 holds
 LARGEST_EXPONENT = 11  # the last whole number whose Exp FP16 holds
 LARGEST_ANGLE = 127  # just under 81 pi / 2. FP16 rounds an angle of this size by 0.03
-SHOWN = f"proved, or seen with {MARGIN}x margin"
+SHOWN = f"by proof, or in the samples with a margin of {MARGIN}"
 BY_SIZE = ("Exp", "Sin", "Cos")  # these need to know how large a value gets, and the others its sign
 INDEX_TYPES = (TensorProto.INT64, TensorProto.INT32)
 

@@ -144,7 +144,7 @@ def _shape(node: Node) -> Sequence[Dim]:
 
 def _cast(node: Node, x: Array) -> Array:
     if node["to"] == TensorProto.BOOL:
-        raise Decline("an open dimension may be 0")
+        raise Decline("a dynamic dimension may be 0")
     return x
 
 

@@ -102,7 +102,7 @@ class ScatterByComparison(_Reducing):
         """Returns, for each place along `axis`, the reduction of the values that go there."""
         compared = places if _is_product(node) else values
         is_known = compared.is_static and isinstance((data.shape or ())[axis], int)
-        require(is_known, "comparing each place with each update takes a table whose size is open")
+        require(is_known, "comparing each place with each update takes a table whose size is dynamic")
         size = data.length(axis) * compared.size
         require(size <= LARGEST_TABLE, f"comparing each place with each update takes {size} elements")
         return _by_table(node, b, count_to(b, extent(b, data, axis), data.rank - axis), axis, places, values)

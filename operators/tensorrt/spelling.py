@@ -95,7 +95,7 @@ class StatedAxes(ForParser):
         if node.op == "ReduceSum":
             return b.sum(x, range(x.rank), node["keepdims"])
         ones, left = [axis for axis in range(x.rank) if x.shape and x.shape[axis] == 1], node.outputs[0].shape
-        require(left is not None and len(left) == x.rank - len(ones), "an open dimension may be 1, and would go too")
+        require(left is not None and len(left) == x.rank - len(ones), "a dynamic dimension may be 1, and would go too")
         return b.squeeze(x, *ones)
 
 

@@ -61,7 +61,7 @@ class _AudioInput:
         sizes = [1 if axis == 0 and declared[1:] and isinstance(d, str) else d for axis, d in enumerate(declared)]
         shape = tuple(size for size in sizes if isinstance(size, int))
         if len(shape) < len(sizes):
-            raise NoAudioError(f"recordings are cut to the length of {name!r}, which is open: give --input-shape")
+            raise NoAudioError(f"recordings are cut to the length of {name!r}, which is dynamic: give --input-shape")
         time = max(range(len(shape)), key=lambda axis: (shape[axis], axis), default=0)
         others = [size for axis, size in enumerate(shape) if axis not in (0, time) and size > 1]
         if dtype.kind != "f" or not shape or 0 in shape or others[1:]:

@@ -35,7 +35,7 @@ def pin(graph: Graph, shapes: Mapping[str, Sequence[int]], *, static: bool) -> l
         if not tensor.is_static:
             example = "x".join(str(d) if isinstance(d, int) else "SIZE" for d in tensor.shape or (1, 3, None, None))
             raise InputError(
-                f"input {tensor.name!r} has the open shape {_text(before)}, and DLA needs a static one; "
+                f"input {tensor.name!r} has the dynamic shape {_text(before)}, and DLA needs a static one; "
                 f"give it with --input-shape {repr(tensor.name)[1:-1]}:{example}"
             )
         pinned.setdefault(f"from {_text(before)} to {_text(tensor.shape)}", []).append(repr(tensor.name))
@@ -43,7 +43,7 @@ def pin(graph: Graph, shapes: Mapping[str, Sequence[int]], *, static: bool) -> l
         for tensor in (tensor for node in graph.walk() for tensor in node.writes if tensor.shape):
             tensor.shape = tuple(sizes.get(dim, dim) for dim in tensor.shape or ())
     said = "; ".join(f"{', '.join(names)} {change}" for change, names in pinned.items())
-    return [f"DLA needs static shapes, so inputs were pinned: {said}. --input-shape chooses others."] if said else []
+    return [f"DLA needs static shapes, so these were chosen: {said}. --input-shape chooses others."] if said else []
 
 
 def _forget_shared_placeholders(graph: Graph) -> None:
@@ -66,7 +66,7 @@ def _check_fit(tensor: Tensor, shape: Sequence[int]) -> None:
     for size, dim in zip(shape, declared, strict=True):
         if isinstance(dim, int) and size != dim:
             raise InputError(
-                f"{subject} does not fit its shape {_text(declared)}; only open dimensions can be chosen here"
+                f"{subject} does not fit its shape {_text(declared)}; only dynamic dimensions can be chosen here"
             )
         if size != dim and not (isinstance(size, Integral) and 1 <= size <= _LARGEST):
             raise InputError(f"{subject} has the size {size!r}; give whole numbers from 1 to {_LARGEST:,}")

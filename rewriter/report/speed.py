@@ -23,7 +23,7 @@ class Expense(NamedTuple):
 
 
 def milliseconds(ms: float) -> str:
-    return f"{ms:,.0f}" if ms >= 9.95 else f"{ms:.2g}"
+    return f"{ms:,.0f}" if ms >= 9.95 else f"{round(ms, 6):.2g}"  # a difference of equal sums is 0
 
 
 def percent(share: float) -> str:

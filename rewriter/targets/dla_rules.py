@@ -34,7 +34,7 @@ def judge(node: Node, limits: Limits) -> Tier:
         )
     batches = {tensor.dims[0] for tensor in tensors}
     if len(batches) > 1:
-        raise BatchDecline(f"the batch size changes ({' and '.join(map(str, sorted(batches)))})")
+        raise BatchDecline(f"its tensors have batches of {' and '.join(map(str, sorted(batches)))}, and DLA needs one")
     return RULES[node.op](node, limits)
 
 
@@ -53,7 +53,7 @@ def _check_tensor(tensor: Tensor, limits: Limits) -> None:
         require(tensor.dtype, "an element type is not known")
         raise Decline(f"type {TensorProto.DataType.Name(tensor.dtype).lower()} is not float32 or float16")
     if tensor.rank != 4:
-        raise Decline(f"rank {tensor.rank} is not 4")
+        raise Decline(f"DLA needs rank 4, not {tensor.rank}")
     dims = tensor.dims
     require(min(dims) > 0, "a tensor is empty")
     _at_most("batch", dims[0], limits.batch, BatchDecline)

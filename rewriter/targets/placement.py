@@ -13,7 +13,7 @@ from rewriter.targets.dla import DlaTarget, quantised_verdict
 from rewriter.targets.partition import GPU, partition
 from rewriter.targets.verdict import Verdict
 
-SMALL_ISLAND = "a small island between GPU layers"
+SMALL_ISLAND = "an island between GPU layers, with too little work to repay the copies"
 PAST_THE_LIMIT = "past the limit of {limit} loadables, of which others do more work"
 
 

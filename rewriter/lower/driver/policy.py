@@ -24,7 +24,7 @@ class Policy:
     def admit(self, operator: Operator) -> None:
         """Decline an operator that the options rule out, at any depth of a rewrite."""
         require(not (self.exact and operator.approximation), "its DLA form is approximate, and --exact is set")
-        require(self.all_dla or not operator.costly, "its DLA form costs far more work: --all-dla allows it")
+        require(self.all_dla or not operator.costly, "its DLA form takes far more work, so it needs --all-dla")
 
     def select(self, node: Node, operator: Operator) -> None:
         """Decline a node of the graph that --only or --skip leave out."""

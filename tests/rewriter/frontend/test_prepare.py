@@ -44,7 +44,7 @@ def test_malformed_input_shapes_are_refused(text):
 @pytest.mark.parametrize(
     ("shapes", "said"),
     [
-        ({}, r"'x' has the open shape \[N, S, 8\].*--input-shape x:1xSIZEx8"),
+        ({}, r"'x' has the dynamic shape \[N, S, 8\].*--input-shape x:1xSIZEx8"),
         ({"xx": (1, 2, 8)}, "did you mean 'x'"),
         ({"x": (1, 8)}, "has rank 2"),
         ({"x": (1, 2, 9)}, "only open dimensions"),
