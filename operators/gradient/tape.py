@@ -12,6 +12,7 @@ from operators.gradient.rule import broadcast, zeros
 from operators.gradient.sweep import Sweep, dependents, is_real, no_rule, varying_results
 from operators.ir import Hold
 from operators.ir.bodies import instantiate
+from operators.ir.decline import SKIPPED
 from operators.ir.reader import Reader, Scope
 from operators.ir.simplify import Simplifier
 from operators.tensorrt.replay import replay
@@ -78,7 +79,7 @@ class Tape:
         y, *formals = node.attrs[_NAMED].outputs
         forward = self._between(formals, y)
         try:
-            require(node.op not in self.skip and node.label not in self.skip, "left out by --skip")
+            require(node.op not in self.skip and node.label not in self.skip, SKIPPED)
             return self._expanded(node, Graph(forward, formals, [y]))
         except Decline as reason:
             active = dependents(forward, formals[: len(node.outputs)])

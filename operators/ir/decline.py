@@ -1,5 +1,7 @@
 """How a rewrite says no. Code steers by a decline's type, and never by its text."""
 
+SKIPPED = "left out by --skip"
+
 
 class Decline(Exception):
     """A precondition of a rewrite does not hold. The message is the reason that the user sees."""

@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from operators.ir import Decline, Graph, Node, Tensor, schemas
 from operators.ir.bounds import INDEX_TYPES
+from operators.ir.decline import SKIPPED
 from operators.ir.graph import FLOATS, substitute
 from operators.ir.kinds import MOVES
 from operators.ir.shape_tensors import LARGEST_SHAPE_TENSOR, is_large, shape_tensors
@@ -192,7 +193,8 @@ class TensorRtTarget:
             yield Verdict("refused", "it is ONNX Runtime's own operator", remedy or _USE_UNOPTIMISED_MODEL)
         elif node.op == "Gradient" and node.schema:
             why = f", and it cannot be expanded: {node.hold.reason}" if node.hold else ""
-            yield Verdict("refused", f"no TensorRT release has Gradient{why}", _DIFFERENTIABLE if why else "")
+            remedy = _DIFFERENTIABLE if node.hold and node.hold.reason != SKIPPED else ""
+            yield Verdict("refused", f"no TensorRT release has Gradient{why}", remedy)
         elif node.domain and since <= self.version:
             reason = f"the parser ignores its domain and would run the standard {node.op}"
             yield Verdict("unknown", reason, "give the plugin's operator a name of its own")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from operators.base import Operator
 from operators.base.budget import Budget
 from operators.ir import Decline, Graph, Node, Tensor, require
+from operators.ir.decline import SKIPPED
 from operators.registry import Registry
 
 
@@ -29,7 +30,7 @@ class Policy:
     def select(self, node: Node, operator: Operator) -> None:
         """Decline a node of the graph that --only or --skip leave out."""
         names = {operator.name, *_names(node)}
-        require(names.isdisjoint(self.skip), "left out by --skip")
+        require(names.isdisjoint(self.skip), SKIPPED)
         require(not self.only or not names.isdisjoint(self.only), "left out by --only")
 
     def allows(self, node: Node) -> bool:

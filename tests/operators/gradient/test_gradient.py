@@ -184,3 +184,4 @@ def test_skip_leaves_a_gradient_and_what_it_differentiates(name):
     report = rewrite(with_gradient(text), skip=[name], verify=False)
     assert [node.op_type for node in report.model.graph.node] == ["Softplus", "Gradient"]
     assert "left out by --skip" in " ".join(left.reason + left.declined for left in report.left)
+    assert not any(left.remedy for left in report.left)

@@ -47,7 +47,7 @@ def test_malformed_input_shapes_are_refused(text):
         ({}, r"'x' has the dynamic shape \[N, S, 8\].*--input-shape x:1xSIZEx8"),
         ({"xx": (1, 2, 8)}, "did you mean 'x'"),
         ({"x": (1, 8)}, "has rank 2"),
-        ({"x": (1, 2, 9)}, "only open dimensions"),
+        ({"x": (1, 2, 9)}, "only dynamic dimensions"),
         ({"x": (1, 0, 8)}, "size 0"),
     ],
 )
@@ -65,7 +65,7 @@ def test_a_shape_that_a_node_cannot_take_names_the_node():
 def test_an_open_batch_is_pinned_wherever_its_name_stands():
     result = prepared(model("(float[N,4] x, float[2,N,4] h) => (float[2,N,4] y) { y = Add(x, h) }"), static=True)
     assert result.graph.outputs[0].shape == (2, 1, 4)
-    assert "pinned: 'x' from [N, 4] to [1, 4]; 'h' from" in result.notices[0]
+    assert "chosen: 'x' from [N, 4] to [1, 4]; 'h' from" in result.notices[0]
 
 
 def test_one_name_for_every_open_axis_does_not_pin_them_all():
