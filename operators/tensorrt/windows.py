@@ -10,6 +10,7 @@ from operators.base import Builder, Case, Decomposition, Input, Node, Serves, Te
 from operators.base.builder import integers
 from operators.base.terms import real
 from operators.ir.integers import ceil_div
+from operators.ir.kinds import POOLS
 from operators.ir.window import windows_of
 from operators.tensorrt import ForParser, on
 from operators.tensorrt.extents import count_to, extent, extents, filled, product, shaped, vector
@@ -44,7 +45,8 @@ def _windows(node: Node) -> list[_Window]:
     windows = []
     for axis, w in enumerate(windows_of(node, kernel), 2):
         overhang = 0
-        require(node.get("ceil_mode") or not x.is_static or w.outputs(x.dims[axis]) > 0, "its window exceeds its input")
+        if node.is_op(*POOLS) and x.is_static and not node.get("ceil_mode"):
+            require(w.outputs(x.dims[axis]) > 0, "its window exceeds its input")
         if rounds_up and w.stride > 1:
             room = x.length(axis) + w.before + w.after - w.extent
             last = ceil_div(room, w.stride) * w.stride

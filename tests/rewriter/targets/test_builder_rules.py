@@ -212,3 +212,9 @@ def test_an_attention_that_the_builder_fails_on_is_spelled_out(operands, queries
 
 def test_a_model_whose_input_is_also_an_output_builds():
     assert_builds(model("(float[N] x) => (float[N] y, float[N] x) { y = Relu(x) }"))
+
+
+def test_an_unpooling_window_may_be_longer_than_its_input():
+    text = "(float[1,1,1,2] x) => (float[1,1,2,4] y) { y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(x, at) }"
+    report = rewrite(model(text, at=np.array([[[[0, 7]]]])), target="tensorrt", strict=True)
+    assert report.verification.status == "passed"
