@@ -175,15 +175,17 @@ class AveragePoolGradient(Backward):
         return _transposed(b, g, w, windows, x.length(1), x)
 
     def _shares(self, node: Node, windows: Sequence[Window], b: Builder) -> Tensor:
-        """The pool's own mean of ones, over their number. So whatever it divides by need not be spelled out here."""
-        counts = ones = filled(b, 1, [1, 1, *extents(b, node.inputs[0])[2:]], b.constant(1.0))
-        ones.shape = (1, 1, *(node.inputs[0].shape or ())[2:])
-        for axis, each in enumerate(windows, 2):
-            counts = b.op("Sum", *_taps(b, counts, axis, each))
-        means = (
-            b.op("AveragePool", ones, opset=max(node.opset, 19), **node.attrs) if node.get("count_include_pad") else 1
-        )
-        return means / b.op("Max", counts, 1)
+        """One over the number of cells in each window's mean. What `ceil_mode` reads past the padding never counts."""
+        counts = filled(b, 1, [1, 1, *extents(b, node.inputs[0])[2:]], b.constant(1.0))
+        counts.shape = (1, 1, *(node.inputs[0].shape or ())[2:])
+        for axis, (each, own) in enumerate(zip(windows, windows_of(node, node["kernel_shape"]), strict=True), 2):
+            before, after = (each.before, min(each.after, own.after)) if node.get("count_include_pad") else (0, 0)
+            cells, uncounted = (
+                padded(b, counts, axis, before, after, 1),
+                each.padded(each.before - before, each.after - after),
+            )
+            counts = b.op("Sum", *_taps(b, cells, axis, uncounted))
+        return 1 / b.op("Max", counts, 1)
 
 
 class MaxPoolGradient(Backward):

@@ -27,7 +27,6 @@ class WithAnExtraAxis(ForParser):
         yield Case([(7,)], axis=-1, keepdims=0, select_last_index=1).of("ArgMin")
         yield Case.graph("(float[N] x) => (int64 y) { y = ArgMax<keepdims=0>(x) }")
         yield from (Case([()]).of(op) for op in ("ReduceMean", "ReduceSumSquare"))
-        yield Case([(2, 5, 6)], size=3).of("LRN")
 
     def reconstruct(self, node: Node, b: Builder) -> Tensor:
         x = node.inputs[0]

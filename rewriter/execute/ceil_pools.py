@@ -17,11 +17,11 @@ _PADS_AS_INPUT, _COUNTED_RIGHTLY = 11, 19  # opsets
 def with_padding_before_pools(file: ModelFile) -> ModelFile:
     """Returns an equivalent model in which such a pool gets its zeros from a Pad, and counts no padding of its own."""
     opset = next((entry.version for entry in file.proto.opset_import if entry.domain in ("", "ai.onnx")), 0)
-    if opset >= _COUNTED_RIGHTLY or not any(map(_is_miscounted, file.proto.graph.node)):
+    if opset >= _COUNTED_RIGHTLY or not any(map(can_pad_first, file.proto.graph.node)):
         return file
     variant = probe.copy_of(file)
     graph = variant.proto.graph
-    for index in reversed([index for index, node in enumerate(graph.node) if _is_miscounted(node)]):
+    for index in reversed([index for index, node in enumerate(graph.node) if can_pad_first(node)]):
         pool = graph.node[index]
         begins, ends = _padding(_attributes(pool))
         pads, padded = [0, 0, *begins.tolist(), 0, 0, *ends.tolist()], f"{pool.output[0]}::padded"
@@ -37,7 +37,8 @@ def with_padding_before_pools(file: ModelFile) -> ModelFile:
     return variant
 
 
-def _is_miscounted(node: NodeProto) -> bool:
+def can_pad_first(node: NodeProto) -> bool:
+    """Returns whether the node is such a pool, and computes the same behind a Pad."""
     if node.op_type != "AveragePool" or node.domain:
         return False
     attrs = _attributes(node)

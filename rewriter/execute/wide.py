@@ -14,6 +14,7 @@ from operators.ir import Array, schemas
 from operators.ir.reader import standard_domain, versions
 from rewriter.execute import rounding
 from rewriter.execute.backend import RunError, one_line
+from rewriter.execute.ceil_pools import can_pad_first
 from rewriter.execute.runners import Runner
 from rewriter.frontend import probe
 from rewriter.frontend.feeds import Feed, arrays, is_float
@@ -75,7 +76,8 @@ class Float64Runner:
         if host := self.file.host_operator(node):
             return lambda given: dict(zip(node.output, host([given.get(name) for name in node.input]), strict=False))
         flags = {each.name for each in node.attribute if each.i}
-        if node.op_type == "AveragePool" and flags >= {"ceil_mode", "count_include_pad"} and _averages_overhang():
+        may_overhang = node.op_type == "AveragePool" and flags >= {"ceil_mode", "count_include_pad"}
+        if may_overhang and not can_pad_first(node) and _averages_overhang():
             raise NoFloat64KernelError("the installed ONNX Runtime gets this AveragePool's last window wrong")
         if node.op_type not in _UNRELIABLE_IN_FLOAT64:
             with suppress(RunError):
@@ -127,9 +129,10 @@ class Float64Runner:
 @cache
 def _averages_overhang() -> bool:
     """Returns whether AveragePool's divisor counts cells beyond the padding, as in older ONNX Runtime releases."""
-    pool = "AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1, count_include_pad=1>"
-    model = parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g (float[1,1,3] x) => (y) {{y = {pool}(x)}}')
-    return bool(Runner(ModelFile(model), "ort-cpu").infer({"x": np.ones((1, 1, 3), np.float32)})["y"].min() < 1)
+    # The first axis has a window that starts in the padding, for which the runner knows no way around the fault.
+    pool = "AveragePool<kernel_shape=[2,2], strides=[2,2], pads=[0,0,1,0], ceil_mode=1, count_include_pad=1>"
+    model = parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g (float[1,1,4,3] x) => (y) {{y = {pool}(x)}}')
+    return bool(Runner(ModelFile(model), "ort-cpu").infer({"x": np.ones((1, 1, 4, 3), np.float32)})["y"].min() < 1)
 
 
 def _declared(name: str, value: Any) -> ValueInfoProto:

@@ -218,3 +218,14 @@ def test_an_unpooling_window_may_be_longer_than_its_input():
     text = "(float[1,1,1,2] x) => (float[1,1,2,4] y) { y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(x, at) }"
     report = rewrite(model(text, at=np.array([[[[0, 7]]]])), target="tensorrt", strict=True)
     assert report.verification.status == "passed"
+
+
+def test_an_lrn_of_rank_3_gets_a_fourth_axis():
+    """It is no case of its operator, since older runtimes cannot run the original."""
+    flat, tall = (
+        model(f"(float[{dims}] x) => (float[{dims}] y) {{ y = LRN<size=3, alpha=2.0>(x) }}")
+        for dims in ("2,5,6", "2,5,6,1")
+    )
+    result, x = rewrite(flat, target="tensorrt", strict=True, verify=False).model, normal(2, 5, 6)
+    assert ops(result) == ["Unsqueeze", "LRN", "Squeeze"]
+    np.testing.assert_allclose(run(result, x=x)[0], run(tall, x=x[..., None])[0][..., 0], rtol=1e-6)
