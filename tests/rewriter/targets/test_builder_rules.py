@@ -226,6 +226,6 @@ def test_an_lrn_of_rank_3_gets_a_fourth_axis():
         model(f"(float[{dims}] x) => (float[{dims}] y) {{ y = LRN<size=3, alpha=2.0>(x) }}")
         for dims in ("2,5,6", "2,5,6,1")
     )
-    result, x = rewrite(flat, target="tensorrt", strict=True, verify=False).model, normal(2, 5, 6)
+    result, x = rewrite(flat, target="tensorrt", verify=False).model, normal(2, 5, 6)
     assert ops(result) == ["Unsqueeze", "LRN", "Squeeze"]
     np.testing.assert_allclose(run(result, x=x)[0], run(tall, x=x[..., None])[0][..., 0], rtol=1e-6)
