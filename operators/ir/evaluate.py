@@ -96,7 +96,10 @@ def _run(node: Node, *values: Array | None) -> list[Array]:
     graph = helper.make_graph(
         [proto], "fold", inputs, [onnx.ValueInfoProto(name=name) for name in proto.output if name]
     )
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", node.schema.since_version)])
+    opset = node.schema.since_version
+    if node.op == "AveragePool" and node.get("ceil_mode") and node.get("count_include_pad"):
+        opset = max(opset, 19)  # before that, release 1.23 also counts the cells beyond the padding
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", opset)])
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
